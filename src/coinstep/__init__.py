@@ -1,0 +1,1 @@
+"""PyTorch optimizers that need no learning rate, with fused steps."""
