@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import multiprocessing
 from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
 from typing import Any
@@ -35,6 +36,10 @@ class Examples:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def in_memory(self) -> bool:
+        return isinstance(self.fetch, _Gather)
 
     def once(self, size: int) -> Iterator[Batch]:
         """Every example once, in order."""
@@ -86,6 +91,8 @@ class Stream:
         shared = {id(self.loader.dataset): self.loader.dataset}
         loader = copy.copy(self.loader)
         vars(loader).update(persistent_workers=False, _iterator=None)
+        if multiprocessing.current_process().daemon:
+            vars(loader).update(num_workers=0)
         loader = copy.deepcopy(loader, shared)
         for owner in (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None)):
             generator = getattr(owner, "generator", None)
@@ -126,7 +133,7 @@ def source(name: str, data: Any, batch_size: int) -> Examples | Stream:
     )
 
 
-def to_device(batch: Batch, device: torch.device) -> Batch:
+def to_device(batch: Batch, device: str) -> Batch:
     if isinstance(batch, Mapping):
         return {key: to_device(value, device) for key, value in batch.items()}
     if type(batch) in (tuple, list):
@@ -202,15 +209,17 @@ class _Load:
 
     def __call__(self, batches: Iterator[Tensor]) -> Iterator[Batch]:
         like = self.loader
+        # A daemon, as each of Dask's workers is, may not start processes.
+        workers = 0 if multiprocessing.current_process().daemon else like.num_workers
         return iter(
             DataLoader(
                 like.dataset,
                 batch_sampler=(rows.tolist() for rows in batches),
                 collate_fn=like.collate_fn,
-                num_workers=like.num_workers,
+                num_workers=workers,
                 pin_memory=like.pin_memory,
                 worker_init_fn=like.worker_init_fn,
-                multiprocessing_context=like.multiprocessing_context,
-                prefetch_factor=like.prefetch_factor,
+                multiprocessing_context=like.multiprocessing_context if workers else None,
+                prefetch_factor=like.prefetch_factor if workers else None,
             )
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -38,7 +38,7 @@ class Task:
         metrics: more scores of held-out data, by name, each called like `loss`.
         validations: how many times a run scores the held-out data; 1 is at the end only. By
             default as often as costs about 2% of the run, and at most 20 times.
-        autocast: run the model under `torch.autocast` with this dtype.
+        autocast: `torch.bfloat16` runs the model under `torch.autocast`.
         clip: clip the gradient to this norm.
 
     >>> x = torch.randn(200, 3)
@@ -71,8 +71,9 @@ class Task:
                 require_count(name, getattr(self, name))
         if not isinstance(self.metrics, Mapping) or not all(map(callable, self.metrics.values())):
             raise LabError(f"metrics must map names to functions, not {self.metrics!r}")
-        if self.autocast not in (None, torch.bfloat16, torch.float16):
-            raise LabError(f"autocast must be torch.bfloat16 or float16, not {self.autocast!r}")
+        if self.autocast not in (None, torch.bfloat16):
+            # float16 would need loss scaling, whose skipped steps would make the runs unequal.
+            raise LabError(f"autocast must be torch.bfloat16 or None, not {self.autocast!r}")
         if self.clip is not None and not self.clip > 0:
             raise LabError(f"clip must be above 0, not {self.clip!r}")
         self.split()
@@ -108,8 +109,20 @@ class Task:
             raise LabError("the model has no weights with requires_grad, so nothing can be trained")
         return model
 
-    def forward(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Any, Any]:
+    def on(self, device: str) -> Task:
+        """The task for one run. A loss that is a module may hold tensors, or keep count."""
+        if isinstance(self.loss, nn.Module):
+            return replace(self, loss=copy.deepcopy(self.loss).to(device))
+        return self
+
+    def forward(self, model: nn.Module, batch: Batch, device: str) -> tuple[Tensor, Any, Any]:
         """Run one batch, and return its loss, the model's output and the target."""
+        if self.autocast is None:
+            return self._forward(model, batch)
+        with torch.autocast(torch.device(device).type, self.autocast):
+            return self._forward(model, batch)
+
+    def _forward(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Any, Any]:
         if type(batch) is list or isinstance(batch, tuple):
             target = batch[-1]
             if self.loss is not None and len(batch) == 1:
@@ -122,7 +135,7 @@ class Task:
                 raise LabError(f"with loss=, a dict batch needs 'labels'; it has {list(batch)}")
             output = model(**inputs)
         else:
-            return self.forward(model, [batch])
+            return self._forward(model, [batch])
         loss = _own_loss(output) if self.loss is None else self.loss(output, target)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__

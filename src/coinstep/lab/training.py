@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from coinstep.schedules import Scheduler
+
 from .batches import Batch, Examples, Stream, count, to_device
 from .errors import LabError
 from .seeds import seeded
@@ -93,7 +95,7 @@ def train(
     """
     size, usual_steps = batch_and_steps(task, batch_size)
     with seeded(seed, device), torch.enable_grad():
-        trainer = _Trainer(task, optimizer, schedule, torch.device(device))
+        trainer = _Trainer(task.on(str(device)), optimizer, schedule, str(device))
         return trainer.run(size, steps or usual_steps, seed)
 
 
@@ -125,16 +127,16 @@ class _Trainer:
         task: Task,
         optimizer: Callable[[list[nn.Parameter]], Optimizer],
         schedule: Callable[[int], float] | None,
-        device: torch.device,
+        device: str,
     ) -> None:
         self.task, self.device = task, device
         self.model = task.build().to(device)
         self.weights = [weight for weight in self.model.parameters() if weight.requires_grad]
         self.optimizer = optimizer(self.weights)
-        self.scheduler = schedule and torch.optim.lr_scheduler.LambdaLR(self.optimizer, schedule)
+        self.scheduler = Scheduler(self.optimizer, schedule) if schedule else None
         closure = inspect.signature(self.optimizer.step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
-        self.moves = device.type != "cpu"
+        self.moves = device != "cpu"
 
     def run(self, size: int, steps: int, seed: int) -> Run:
         sizes, batches = training_batches(self.task, size, steps, seed)
@@ -194,10 +196,7 @@ class _Trainer:
     def _forward(self, batch: Batch) -> tuple[Tensor, Any, Any]:
         if self.moves:
             batch = to_device(batch, self.device)
-        if self.task.autocast is None:
-            return self.task.forward(self.model, batch)
-        with torch.autocast(self.device.type, self.task.autocast):
-            return self.task.forward(self.model, batch)
+        return self.task.forward(self.model, batch, self.device)
 
     def _validate(self) -> tuple[float, dict[str, float]]:
         # Autograd stays on, since a physics-informed loss differentiates the model. The seed is

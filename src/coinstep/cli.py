@@ -1,0 +1,101 @@
+"""The `coinstep` command."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+from rich.console import Console
+from typer import Argument, Option
+
+import coinstep
+
+from .lab import LabError, Task, demo, mnist, race
+from .lab.errors import one_line, printable
+from .lab.jobs import load_task
+from .lab.report import PAGE_FILE, PICTURE_FILE, RESULTS_FILE
+
+app = typer.Typer(
+    help="Find the optimizer for your model, and see why.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+CONTENDER_HELP = 'Such as Auto, "AdamW(weight_decay=0.1)" or torch.optim.NAdam.'
+
+
+@app.command()
+def compare(
+    task: Annotated[
+        str | None, Argument(help="Such as my_job.py:task. Without one, the task is MNIST.")
+    ] = None,
+    contender: Annotated[
+        list[str] | None, Option("--contender", "-c", help=f"{CONTENDER_HELP} Repeat for each.")
+    ] = None,
+    out: Annotated[Path, Option(help="The folder for results.")] = Path(race.DEFAULT_OUT),
+    seeds: Annotated[int, Option(help="Runs of each contender's best setting.")] = 3,
+    steps: Annotated[int | None, Option(help="The length of a run, if not the task's.")] = None,
+    jobs: Annotated[
+        int | None, Option("--jobs", "-j", help="Runs at once. By default one per GPU or core.")
+    ] = None,
+    device: Annotated[
+        list[str] | None, Option(help="Such as cpu or cuda:1. Repeat for each.")
+    ] = None,
+    data: Annotated[Path | None, Option(help="A folder that holds the full MNIST.")] = None,
+    download: Annotated[bool, Option("--download", help="Fetch the full MNIST (12 MB).")] = False,
+) -> None:
+    """Race optimizers on a task. The same command resumes a race that was stopped."""
+    job = _choose_task(task, data, download)
+    report = race.compare(
+        job if steps is None else replace(job, steps=steps),
+        contender or (None if task else demo.mnist_contenders()),
+        seeds=seeds,
+        out=out,
+        jobs=jobs,
+        devices=device or None,
+    )
+    Console(width=None if sys.stdout.isatty() else 200).print(report)
+    if report.winners:
+        print(f"\n{report.winners[0].code}")
+    print(f"\nSaved {out / PAGE_FILE}, with {PICTURE_FILE} and {RESULTS_FILE} beside it.")
+    if not report.winners:
+        raise typer.Exit(1)
+
+
+@app.command()
+def info() -> None:
+    """Say which executor runs the steps on each device, and why."""
+    for device, executor, reason in coinstep.executors():
+        print(f"{device}: {executor} ({reason})")
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run the command. Whatever is wrong with the input comes out as one line."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    # As `python -m` does, so that a dotted name can lead to the user's own modules.
+    sys.path.insert(0, os.getcwd())
+    try:
+        status = app(arguments or ["--help"], prog_name="coinstep", standalone_mode=False)
+    except (LabError, OSError) as error:
+        _fail(one_line(error))
+    except typer.TyperException as error:
+        _fail(printable(error.format_message()))
+    sys.exit(status)
+
+
+def _choose_task(address: str | None, data: Path | None, download: bool) -> Task:
+    if address is None:
+        folder = mnist.download_mnist(data) if download else data or mnist.SUBSET
+        return demo.mnist_task(*mnist.load_mnist(folder))
+    if data or download:
+        raise LabError("--data and --download are for MNIST; a task of your own brings its data")
+    return load_task(address)
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(2)

@@ -1,0 +1,149 @@
+"""Where trials run: in this process, on local cores or GPUs, or through an executor."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Sequence
+from concurrent.futures import BrokenExecutor, Executor, Future
+from itertools import cycle, islice
+
+import loky
+import psutil
+import torch
+
+from .errors import LabError, one_line
+from .training import Run
+from .trials import Course, Trial, unpack
+
+# What Python, torch and Numba take in each process before it trains anything.
+BYTES_PER_WORKER = 500 * 2**20
+
+
+class InProcess:
+    """Runs a trial as it is submitted."""
+
+    capacity = 1
+
+    def __init__(self, course: Course, device: str) -> None:
+        self._course, self._device = course, device
+
+    def submit(self, trial: Trial) -> Future[Run]:
+        future: Future[Run] = Future()
+        future.set_result(self._course.run(trial, self._device))
+        return future
+
+    def close(self) -> None:
+        pass
+
+
+class Elsewhere:
+    """The user's executor, which stays theirs to shut down."""
+
+    capacity = sys.maxsize
+
+    def __init__(self, executor: Executor, packed: bytes, device: str | None) -> None:
+        self._executor, self._packed, self._device = executor, packed, device
+        self._futures: list[Future[Run]] = []
+
+    def submit(self, trial: Trial) -> Future[Run]:
+        self._futures.append(self._executor.submit(_run_packed, self._packed, trial, self._device))
+        return self._futures[-1]
+
+    def close(self) -> None:
+        for future in self._futures:
+            future.cancel()
+
+
+class Processes:
+    """Local workers, each with a pool of its own, so that a crash costs only the run it was on."""
+
+    def __init__(self, packed: bytes, jobs: int, devices: Sequence[str]) -> None:
+        self.capacity = jobs
+        self._packed = packed
+        self._threads = max(1, min(torch.get_num_threads(), loky.cpu_count() // jobs))
+        self._devices = list(islice(cycle(devices), jobs))
+        self._pools: dict[int, loky.ProcessPoolExecutor] = {}
+        self._latest: dict[int, Future[Run]] = {}
+
+    def submit(self, trial: Trial) -> Future[Run]:
+        busy = {lane for lane, future in self._latest.items() if not future.done()}
+        lane = min(set(range(self.capacity)) - busy)
+        try:
+            future = self._pools[lane].submit(_run_here, trial, self._devices[lane])
+        except (KeyError, BrokenExecutor):
+            # The course goes as a message: as an argument of the new process, it would hold us up
+            # until that had imported torch, and the workers would start one by one.
+            self._pools[lane] = self._start()
+            future = self._pools[lane].submit(_run_here, trial, self._devices[lane], self._packed)
+        self._latest[lane] = future
+        return future
+
+    def close(self) -> None:
+        for pool in self._pools.values():
+            pool.shutdown(kill_workers=True)
+
+    def _start(self) -> loky.ProcessPoolExecutor:
+        limits = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(self._threads))
+        # An initializer that imports nothing heavy, so that it acts before a Ctrl-C can come.
+        return loky.ProcessPoolExecutor(
+            1, initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_IGN), env=limits
+        )
+
+
+Pool = InProcess | Elsewhere | Processes
+
+
+def find_devices(devices: str | Sequence[str] | None) -> list[str]:
+    """Check the names of local devices. By default there are all CUDA GPUs, or else the CPU."""
+    if devices is None:
+        return [f"cuda:{index}" for index in range(torch.cuda.device_count())] or ["cpu"]
+    names = [devices] if isinstance(devices, str | torch.device) else list(devices)
+    for name in names:
+        try:
+            torch.zeros(1, device=name).item()
+        except Exception as error:
+            reason = one_line(error).split(". ")[0]
+            raise LabError(f"the device {str(name)!r} can't be used here: {reason}") from error
+    if len({torch.device(name).type for name in names}) != 1:
+        raise LabError(f"a fair race needs devices of one kind, not {names}")
+    return [str(name) for name in names]
+
+
+def usual_jobs(devices: Sequence[str], bytes_per_run: int) -> int:
+    """One run per GPU; or one per core, as far as three quarters of the free memory go."""
+    if devices[0] != "cpu":
+        return len(devices)
+    room = 0.75 * psutil.virtual_memory().available // (BYTES_PER_WORKER + bytes_per_run)
+    return max(1, min(loky.cpu_count(), int(room)))
+
+
+def _run_packed(packed: bytes, trial: Trial, device: str | None) -> Run:
+    return unpack(packed).run(trial, device or find_devices(None)[0])
+
+
+_course: Course | None = None
+"""A local worker's course, which it is sent once."""
+
+
+def _run_here(trial: Trial, device: str, packed: bytes | None = None) -> Run:
+    global _course
+    if packed is not None:
+        threading.Thread(target=_end_with, args=(psutil.Process().parent(),), daemon=True).start()
+        # A DataLoader's workers should start as they do in the user's script, not in loky's way.
+        multiprocessing.set_start_method(multiprocessing.get_all_start_methods()[0], force=True)
+        if device.startswith("cuda:"):
+            torch.cuda.set_device(device)
+        _course = unpack(packed)
+    if _course is None:
+        raise LabError("the task could not be loaded in a worker; try jobs=1")
+    return _course.run(trial, device)
+
+
+def _end_with(parent: psutil.Process) -> None:
+    """Leave no worker training after the race was killed."""
+    parent.wait()
+    os._exit(1)
