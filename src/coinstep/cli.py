@@ -50,20 +50,58 @@ def compare(
 ) -> None:
     """Race optimizers on a task. The same command resumes a race that was stopped."""
     job = _choose_task(task, data, download)
-    report = race.compare(
-        job if steps is None else replace(job, steps=steps),
-        contender or (None if task else demo.mnist_contenders()),
-        seeds=seeds,
-        out=out,
-        jobs=jobs,
-        devices=device or None,
-    )
+    try:
+        report = race.compare(
+            job if steps is None else replace(job, steps=steps),
+            contender or (None if task else demo.mnist_contenders()),
+            seeds=seeds,
+            out=out,
+            jobs=jobs,
+            devices=device or None,
+        )
+    except KeyboardInterrupt:
+        print(f"Stopped. Finished runs are in {out}; the same command resumes.", file=sys.stderr)
+        raise
     Console(width=None if sys.stdout.isatty() else 200).print(report)
     if report.winners:
         print(f"\n{report.winners[0].code}")
     print(f"\nSaved {out / PAGE_FILE}, with {PICTURE_FILE} and {RESULTS_FILE} beside it.")
     if not report.winners:
         raise typer.Exit(1)
+
+
+@app.command()
+def paths(
+    contenders: Annotated[
+        list[str] | None, Argument(help='Such as COCOB or "SGD(lr=0.1, momentum=0.9)".')
+    ] = None,
+    surface: Annotated[
+        list[str] | None, Option(help="parabola, ravine, plateau or rare. Repeat for each.")
+    ] = None,
+    steps: Annotated[int, Option(help="The length of each path.")] = 200,
+    game: Annotated[bool, Option("--game", help="Show COCOB's wealth, reward and bet.")] = False,
+    out: Annotated[Path, Option(help=".png, .svg or .pdf; .gif for an animation.")] = Path(
+        "paths.png"
+    ),
+) -> None:
+    """Draw optimizers crossing small surfaces."""
+    from .lab.pictures import draw_paths
+
+    print(f"Saved {draw_paths(out, contenders or (), surface or (), steps=steps, game=game)}.")
+
+
+@app.command()
+def schedule(
+    curves: Annotated[
+        list[str] | None, Argument(help='The arguments of CosineDecay, such as "100, floor=0.1".')
+    ] = None,
+    steps: Annotated[int | None, Option(help="How far to draw.")] = None,
+    out: Annotated[Path, Option(help=".png, .svg or .pdf.")] = Path("schedule.png"),
+) -> None:
+    """Plot learning-rate curves."""
+    from .lab.pictures import draw_schedule
+
+    print(f"Saved {draw_schedule(out, curves or (), steps=steps)}.")
 
 
 @app.command()

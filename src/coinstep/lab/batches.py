@@ -86,27 +86,28 @@ class Stream:
     loader: DataLoader
 
     def once(self) -> Iterator[Batch]:
-        """One pass, in an order that follows from the global seed alone."""
-        # A loader's own generators and persistent workers would carry over from run to run.
-        shared = {id(self.loader.dataset): self.loader.dataset}
+        return iter(self._fresh())
+
+    def forever(self) -> Iterator[Batch]:
+        loader = self._fresh()
+        while True:
+            batch = None
+            for batch in loader:
+                yield batch
+            if batch is None:
+                raise LabError("the data gave no batches; it must be possible to read it again")
+
+    def _fresh(self) -> DataLoader:
+        """A copy whose order follows from the global seed, whatever earlier runs have drawn."""
         loader = copy.copy(self.loader)
-        vars(loader).update(persistent_workers=False, _iterator=None)
-        if multiprocessing.current_process().daemon:
-            vars(loader).update(num_workers=0)
+        vars(loader).update(_iterator=None, num_workers=_workers(loader))
+        shared = {id(part): part for part in (loader.dataset, loader.collate_fn)}
         loader = copy.deepcopy(loader, shared)
         for owner in (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None)):
             generator = getattr(owner, "generator", None)
             if isinstance(generator, torch.Generator):
                 generator.manual_seed(int(torch.randint(2**31, ())))
-        return iter(loader)
-
-    def forever(self) -> Iterator[Batch]:
-        while True:
-            batch = None
-            for batch in self.once():
-                yield batch
-            if batch is None:
-                raise LabError("the data gave no batches; it must be possible to read it again")
+        return loader
 
 
 def source(name: str, data: Any, batch_size: int) -> Examples | Stream:
@@ -181,10 +182,17 @@ def _from_loader(name: str, loader: DataLoader) -> Examples | Stream:
     return Examples(rows, _Load(loader), shuffle=shuffled)
 
 
+def _workers(loader: DataLoader) -> int:
+    # A daemon, as each of Dask's workers is, may not start processes.
+    return 0 if multiprocessing.current_process().daemon else loader.num_workers
+
+
 def _rows(name: str, indices: Any) -> Tensor:
     if len(indices) == 0:
         raise LabError(f"{name} has no examples")
-    return torch.arange(len(indices)) if isinstance(indices, range) else torch.as_tensor(indices)
+    if isinstance(indices, range):
+        return torch.arange(indices.start, indices.stop, indices.step)
+    return torch.as_tensor(indices)
 
 
 @dataclass(frozen=True)
@@ -209,8 +217,7 @@ class _Load:
 
     def __call__(self, batches: Iterator[Tensor]) -> Iterator[Batch]:
         like = self.loader
-        # A daemon, as each of Dask's workers is, may not start processes.
-        workers = 0 if multiprocessing.current_process().daemon else like.num_workers
+        workers = _workers(like)
         return iter(
             DataLoader(
                 like.dataset,

@@ -70,6 +70,11 @@ class Chart:
                     marker="o" if len(line.x) < 10 or self.name == "rates" else "",
                     **look,
                 )
+                if self.name == "rates":
+                    lost = [x for x, y in zip(line.x, line.y, strict=True) if not math.isfinite(y)]
+                    look |= {"gid": f"{look['gid']}-lost", "linestyle": "", "markersize": 6}
+                    top = axes.get_xaxis_transform()
+                    axes.plot(lost, [0.98] * len(lost), marker="x", transform=top, **look)
         if typical := [value for value in self.typical if math.isfinite(value)]:
             axes.set_ylim(_limits(values, max(typical), log_y))
         axes.set(xlabel=self.x_label, ylabel=self.y_label)
@@ -115,14 +120,18 @@ def charts(report: Report) -> list[Chart]:
             scores = _mean(standing, lambda run: run.validation_losses)
             held_out.lines.append(Line(place, checks * scale, scores))
         for group in _mean(standing, lambda run: run.step_sizes).T:
-            sizes.lines.append(Line(place, x * scale, np.where(group > 0, group, np.nan)))
-        if standing.sweep:
+            if len(group) == len(x):
+                sizes.lines.append(Line(place, x * scale, np.where(group > 0, group, np.nan)))
+        if standing.sweep and standing.status != "failed":
             by_rate.lines.append(Line(place, *map(list, zip(*standing.sweep, strict=True))))
         elif standing.rank:
             # The first seed's loss, as for the sweeps.
             by_rate.lines.append(Line(place, [], [standing.runs[0].loss], flat=True))
-    by_time.typical = held_out.typical = by_rate.typical = by_steps.typical
-    times = [line.x[-1] for line in by_time.lines if len(line.x)]
+    finished = [standing for standing in report.standings if standing.rank]
+    by_time.typical = by_steps.typical
+    middling = [standing.loss for standing in finished[: len(finished) // 2 + 1]]
+    held_out.typical = by_rate.typical = by_steps.typical + middling
+    times = [standing.runs[0].seconds for standing in finished]
     by_time.log_x = bool(times) and max(times) > 10 * min(times)
     if all(line.flat for line in by_rate.lines):
         by_rate.lines = []

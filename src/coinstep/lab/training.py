@@ -153,8 +153,8 @@ class _Trainer:
             run.steps.append(stop)
             run.times.append(elapsed)
             run.train_losses.append(loss)
-            if hasattr(self.optimizer, "step_sizes"):
-                run.step_sizes.append(self.optimizer.step_sizes())
+            if sizes_found := self._step_sizes():
+                run.step_sizes.append(sizes_found)
             if stop in validate_at and math.isfinite(loss):
                 loss, run.metrics = self._validate()
                 run.validation_steps.append(stop)
@@ -217,6 +217,12 @@ class _Trainer:
             raise LabError("validation has no examples")
         self._set_training(True)
         return total / seen, {name: value / seen for name, value in metrics.items()}
+
+    def _step_sizes(self) -> list[float]:
+        if hasattr(self.optimizer, "step_sizes"):
+            return [float(size) for size in self.optimizer.step_sizes()]
+        # Where the Prodigy packages keep theirs. Without a "d0", "d" is Adafactor's constant.
+        return [float(group["d"]) for group in self.optimizer.param_groups if "d0" in group]
 
     def _set_training(self, training: bool) -> None:
         self.model.train(training)

@@ -1,0 +1,142 @@
+import math
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import coinstep
+from coinstep.lab import Contender, LabError, Run
+from coinstep.lab.contenders import line_up
+from coinstep.lab.standings import beats
+from coinstep.lab.sweep import Sweep
+
+
+class PassesOn(torch.optim.Adam):
+    def __init__(self, params, **options):
+        super().__init__(params, **options)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "swept", "decayed"),
+    [
+        ("Auto", False, False),
+        ("COCOB", False, True),
+        ("AdamW", True, True),
+        ("ScheduleFreeAdamW", True, False),
+        ("torch.optim.NAdam", True, True),
+        ("prodigyopt.Prodigy", False, True),
+        ("schedulefree.SGDScheduleFree(lr=sweep)", True, False),
+        (PassesOn, True, True),
+        (partial(torch.optim.SGD, lr=0.1), False, True),
+    ],
+)
+def test_only_those_that_need_it_get_a_sweep_or_a_decay(optimizer, swept, decayed):
+    (contender,) = line_up([optimizer])
+    assert (contender.rates == [], contender.curve(100) is not None) == (swept, decayed)
+
+
+def test_auto_is_told_the_length_unless_it_is_given_a_schedule():
+    assert Contender("Auto").arguments(None, 70) == {"total_steps": 70}
+    assert Contender("Auto", schedule="cosine").arguments(None, 70) == {}
+
+
+def test_a_call_is_read_with_its_options():
+    contender = Contender.parse(
+        "torch.optim.Adam(betas=(0.8, 0.9), amsgrad=false, lr=[1e-2, 1e-3], batch_size=full,"
+        " schedule=CosineDecay(10, after=oscillate))"
+    )
+    assert contender.options == {"betas": (0.8, 0.9), "amsgrad": False}
+    assert (contender.rates, contender.batch_size) == ([1e-3, 1e-2], "full")
+    assert contender.curve(99) == coinstep.CosineDecay(10, after="oscillate")
+
+
+def test_the_code_to_paste_builds_what_was_raced():
+    contender = Contender(torch.optim.SGD, momentum=0.9)
+    names = {"model": torch.nn.Linear(1, 1)}
+    exec(contender.code(0.03, steps=200), names)
+    group = names["optimizer"].param_groups[0]
+    assert type(names["optimizer"]) is torch.optim.SGD
+    assert (group["initial_lr"], group["momentum"]) == (0.03, 0.9)
+    assert names["scheduler"].curve == coinstep.CosineDecay(190, warmup_steps=10)
+
+
+@pytest.mark.parametrize(
+    ("entries", "words"),
+    [
+        (["adamw"], "no optimizer 'adamw'; did you mean AdamW"),
+        (["torch.optim.Adamm"], "did you mean Adam"),
+        (["os.system"], "os has no optimizer 'system'"),
+        (["no_such_package.Adam"], "can't import no_such_package.Adam"),
+        (["Adam(weight_decy=0.1)"], "no option 'weight_decy'; did you mean weight_decay"),
+        (["torch.optim.SGD(momentum=-1)"], "Invalid momentum value: -1"),
+        (["Adam(lr=-1)"], "lr must be a number"),
+        (["Adam(lr=fast)"], "lr must be a number"),
+        (["Adam(schedule=linear)"], "schedule must be"),
+        (["Adam(schedule=CosineDecay(-5))"], "decay_steps must be"),
+        (["Adam(batch_size=0)"], "batch_size"),
+        (["Adam(lr=open('x'))"], "must be a plain value"),
+        (["Adam(0.1)"], "can't read"),
+        (["Adam(lr="], "can't read"),
+        (["Adam(name='a\\x1b[2J')"], "one line of text"),
+        (["Adam", "Adam"], "two contenders are named Adam"),
+        ([torch.nn.Linear], "needs an optimizer's class or name"),
+        ([], "no contenders"),
+    ],
+)
+def test_a_wrong_contender_is_refused_with_its_cause(entries, words):
+    with pytest.raises(LabError, match=words):
+        line_up(entries)
+
+
+def play(loss_of, seeds=3):
+    sweep = Sweep([], usual_rate=1e-3, seeds=seeds)
+    for attempts in sweep.rounds():
+        for attempt in attempts:
+            assert attempt not in sweep.runs
+            loss = loss_of(*attempt)
+            sweep.runs[attempt] = Run(loss, status="finished" if loss < math.inf else "diverged")
+    return sweep
+
+
+@settings(max_examples=100, derandomize=True)
+@given(st.floats(-7, 1), st.floats(0.6, 3))
+def test_a_sweep_ends_with_the_best_rate_inside_it(best, stable_beyond):
+    def loss(rate, seed):
+        distance = math.log10(rate) - best
+        return math.inf if distance > stable_beyond else 2 - 1 / (1 + distance**2)
+
+    sweep = play(loss)
+    rates = list(sweep.tried())
+    assert abs(math.log10(sweep.chosen) - best) < 0.27
+    assert rates[0] < sweep.chosen < rates[-1]
+
+
+def test_a_sweep_crosses_a_plateau_where_noise_picks_the_best():
+    sweep = play(lambda rate, seed: 1.0 if rate == 1 else 2.3 - 1e-4 * (rate == 1e-3))
+    assert sweep.chosen == 1
+
+
+def test_a_sweep_ends_when_every_rate_diverges():
+    assert len(play(lambda rate, seed: math.inf).runs) == 13
+
+
+def test_a_rate_that_diverges_on_another_seed_gives_way_to_the_next_best():
+    sweep = play(lambda rate, seed: math.inf if rate > (1e-3 if seed else 3e-3) else 1 - rate * 99)
+    assert sweep.chosen == 1e-3
+    assert [run.status for run in sweep.finalists()] == ["finished"] * 3
+
+
+@pytest.mark.parametrize("seeds", [2, 3, 5, 12])
+def test_equals_beat_each_other_about_one_time_in_twenty(seeds):
+    noise = torch.randn(1500, 2, seeds, generator=torch.Generator().manual_seed(0))
+    wins = [beats(*pair) for pair in (1 + 0.05 * noise).tolist()]
+    assert 0.03 < sum(wins) / len(wins) < 0.07
+
+
+def test_far_behind_is_no_tie_and_a_rounding_error_is_no_win():
+    assert beats([1, 1, 1], [3, 1e9, 10])
+    assert beats([-2.0, -2.1, -1.9], [-1.0, -1.1, -0.8])
+    assert not beats([1, 2, 3], [1.00001, 2.00002, 3.00003])
+    assert not beats([0, 0], [0, 0])
