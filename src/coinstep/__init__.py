@@ -1,1 +1,39 @@
 """PyTorch optimizers that need no learning rate, with fused steps."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ._engine import executors
+from .optimizers.adagrad import Adagrad
+from .optimizers.adam import Adam, AdamW
+from .optimizers.cocob import COCOB
+from .optimizers.rmsprop import RMSprop
+from .optimizers.sgd import SGD
+from .schedules import CosineDecay, Scheduler
+
+if TYPE_CHECKING:
+    from .lab import Contender, Task, compare
+
+__all__ = [
+    "COCOB",
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Contender",
+    "CosineDecay",
+    "RMSprop",
+    "Scheduler",
+    "Task",
+    "compare",
+    "executors",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # The lab and Keras are slow to import, and training needs neither.
+    if name in ("Contender", "Task", "compare"):
+        return getattr(import_module(".lab", __name__), name)
+    if name == "keras":
+        return import_module(".keras", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,76 @@
+"""Stepping during the backward pass."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from .optimizer import Optimizer
+
+
+class SpentGradient(Tensor):
+    """Stands where a freed gradient was. With None there, clipping would silently do nothing."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, param: Tensor) -> SpentGradient:
+        return Tensor._make_wrapper_subclass(  # type: ignore[return-value]
+            cls, param.shape, strides=param.stride(), dtype=param.dtype, device=param.device
+        )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "SpentGradient()"
+
+    @classmethod
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> NoReturn:  # type: ignore[override]
+        raise RuntimeError(
+            "step_in_backward() has already applied and freed this gradient, so it can't be "
+            "accumulated, clipped, unscaled or averaged over ranks. Call optimizer.step() after "
+            "each backward pass, or don't step in the backward pass"
+        )
+
+
+class BackwardStepping:
+    """The hooks that `step_in_backward` put on the parameters."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._handles: list[Any] = []
+        self._stepped: dict[Tensor, None] = {}
+        for index in range(len(optimizer.param_groups)):
+            self.watch(index)
+
+    def watch(self, index: int) -> None:
+        # Loading a checkpoint replaces the group dicts, so a hook holds its group's index.
+        for param in self._optimizer.param_groups[index]["params"]:
+            if param.requires_grad:
+                hook = partial(self._step, index)
+                self._handles.append(param.register_post_accumulate_grad_hook(hook))
+
+    def finish(self) -> None:
+        for param in self._stepped:
+            param.grad = None
+        self._stepped.clear()
+
+    def remove(self) -> None:
+        """Go back to updating in `step()`."""
+        self.finish()
+        for handle in self._handles:
+            handle.remove()
+        self._optimizer._backward = None
+
+    def __enter__(self) -> BackwardStepping:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    @torch.no_grad()
+    def _step(self, index: int, param: Tensor) -> None:
+        self._optimizer._apply([(self._optimizer.param_groups[index], [param])])
+        param.grad = SpentGradient(param)
+        self._stepped[param] = None

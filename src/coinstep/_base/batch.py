@@ -1,0 +1,101 @@
+"""Parameters of one group that an optimizer can treat alike."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._engine import Rule, Scalar, Table, move
+from .options import Group
+from .sharding import add_over, is_sharded, local, placed_like, process_groups
+
+
+class Batch:
+    """The rules that it runs see `weight`, `grad` and the state tensors as attributes."""
+
+    group: Group
+    states: list[dict[str, Any]]
+    lr: Scalar
+
+    def __init__(
+        self, params: list[Tensor], keys: tuple[str, ...], executor: str, *, fresh: bool
+    ) -> None:
+        self.params, self.keys, self.executor = params, keys, executor
+        self.fresh = fresh
+        """Whether the state was made for this very step."""
+        self.device = params[0].device
+        self.peers = process_groups(params[0])
+        self._wrapped = is_sharded(params[0]) or params[0].is_complex()
+        self._names = ("weight", "grad", *keys)
+        self._getters = [itemgetter(key) for key in keys]
+        self._tables: dict[tuple[str, ...], Table] = {}
+        self._columns: list[Sequence[Tensor]] = []
+        self._counted = False
+
+    def open(self, group: Group, grads: list[Any], states: list[dict[str, Any]]) -> bool:
+        """Take this step's tensors. False if they no longer match what the batch was made for."""
+        try:
+            columns = [self.params, grads, *(list(map(get, states)) for get in self._getters)]
+        except KeyError:
+            return False
+        self.group, self.states, self._counted = group, states, False
+        self.lr = move(group["lr"], self.device)
+        return self._bind(columns)
+
+    def column(self, name: str) -> Sequence[Tensor]:
+        """This rank's part of each tensor in a column, complex ones as their real views."""
+        return self._columns[self._names.index(name)]
+
+    def run(
+        self,
+        rule: Rule,
+        /,
+        *,
+        gate: Scalar = True,
+        extra: Mapping[str, Sequence[Tensor]] | None = None,
+        **options: Any,
+    ) -> list[Scalar]:
+        """Apply `rule` wherever `gate` holds, and return the totals of its terms over all shards.
+
+        `extra` adds columns for this pass, shaped like the ones that `column` returns.
+        """
+        table = self._tables[()] if extra is None else self._table_with(extra)
+        sums = table.run(rule, options, gate, count=not self._counted)
+        self._counted = True
+        return add_over(self.peers, sums, self.device) if self.peers and sums else sums
+
+    def close(self) -> None:
+        # Kernels write behind autograd's back, which would give wrong gradients with no error.
+        torch.autograd.graph.increment_version(self.params)
+        self._columns, self.states = [], []
+        for table in self._tables.values():
+            table.release()
+
+    def _bind(self, columns: list[Any]) -> bool:
+        if self._wrapped:
+            columns[1] = list(map(placed_like, columns[1], self.params))
+            columns = [list(map(_unwrap, column)) for column in columns]
+        self._columns = columns
+        if table := self._tables.get(()):
+            return table.rebind(columns)
+        self._tables[()] = Table(dict(zip(self._names, columns, strict=True)), self.executor)
+        return True
+
+    def _table_with(self, extra: Mapping[str, Sequence[Tensor]]) -> Table:
+        key, columns = tuple(extra), [*self._columns, *extra.values()]
+        table = self._tables.get(key)
+        if table is None or not table.rebind(columns):
+            named = dict(zip(self._names + key, columns, strict=True))
+            table = self._tables[key] = Table(named, self.executor)
+        return table
+
+
+def _unwrap(tensor: Tensor) -> Tensor:
+    tensor = local(tensor)
+    if not tensor.is_complex():
+        return tensor
+    return torch.view_as_real(tensor.detach().resolve_conj())

@@ -1,0 +1,91 @@
+"""Reads a state dict in full, and refuses it before anything has changed."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .._engine import COUNTER
+from .options import Group
+from .state import check_shapes, converted
+
+if TYPE_CHECKING:
+    from .optimizer import Optimizer
+
+FORMAT_KEY, FORMAT = "coinstep_format", 1
+
+# Older releases of torch did not save these, and they say nothing of which optimizer it was.
+_LATER_OPTIONS = {
+    *("foreach", "fused", "capturable", "differentiable", "maximize", "decoupled_weight_decay"),
+}
+
+
+def read(
+    optimizer: Optimizer, saved: dict[str, Any]
+) -> tuple[list[Group], dict[Tensor, dict[str, Any]]]:
+    """The saved groups, and a copy of the saved state that is ready for this optimizer's weights."""
+    version = saved.get(FORMAT_KEY, FORMAT)
+    if version != FORMAT:
+        raise ValueError(
+            f"this checkpoint has format {version}, and this coinstep reads format {FORMAT}: "
+            "upgrade coinstep"
+        )
+    if not {"state", "param_groups"} <= saved.keys():
+        raise ValueError(
+            f"an optimizer's state dict has 'state' and 'param_groups'; got {list(saved)}"
+        )
+    sizes = [len(group["params"]) for group in optimizer.param_groups]
+    saved_sizes = [len(group["params"]) for group in saved["param_groups"]]
+    if sizes != saved_sizes:
+        raise ValueError(
+            f"the checkpoint's groups hold {saved_sizes} parameters, and this optimizer's {sizes}"
+        )
+    groups, states = [], {}
+    for current, group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        missing = optimizer.defaults.keys() - group.keys() - _LATER_OPTIONS
+        if missing:
+            raise _foreign(optimizer, f"its groups lack the options {sorted(missing)}")
+        group = {**{name: current[name] for name in optimizer.defaults}, **group}
+        optimizer._check_group(group)
+        groups.append(group)
+        for param, key in zip(current["params"], group["params"], strict=True):
+            entry = {k: v for k, v in saved["state"].get(key, {}).items() if v is not None}
+            if entry:
+                states[param] = _read_entry(optimizer, group, param, entry)
+    return groups, states
+
+
+def keep_tensor_options(old: list[Group], new: list[Group]) -> None:
+    """Load a rate into the tensor that held it, which schedulers and CUDA graphs refer to."""
+    filled: dict[int, float] = {}
+    for before, after in zip(old, new, strict=True):
+        if isinstance(held := before["lr"], Tensor):
+            rate = float(after["lr"])
+            if filled.setdefault(id(held), rate) != rate:
+                held = held.clone()
+            with torch.no_grad():
+                after["lr"] = held.fill_(rate)
+
+
+def _read_entry(
+    optimizer: Optimizer, group: Group, param: Tensor, entry: dict[str, Any]
+) -> dict[str, Any]:
+    slots = optimizer._slots(group, param)
+    spare = {COUNTER, *optimizer._optional_state}
+    if missing := slots.keys() - entry.keys() - spare:
+        raise _foreign(optimizer, f"its state lacks {sorted(missing)}")
+    if unknown := entry.keys() - slots.keys() - spare:
+        raise _foreign(optimizer, f"its state holds {sorted(unknown)}")
+    check_shapes(entry, param, slots)
+    return {
+        name: converted(value, param, slots[name])
+        if name in slots
+        else torch.as_tensor(value).clone()
+        for name, value in entry.items()
+    }
+
+
+def _foreign(optimizer: Optimizer, evidence: str) -> ValueError:
+    return ValueError(f"this checkpoint is not from {type(optimizer).__name__}: {evidence}")

@@ -1,0 +1,60 @@
+"""Numbers that evolve for a whole model or a whole group."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._engine import on_host, ops_for, unpack, widest_float
+
+SHARED, GROUP = "shared", "group"
+"""The state keys of the model's ledger and of a group's."""
+
+
+class Ledger:
+    """Named numbers in one float64 vector, which every parameter's state refers to.
+
+    Per-parameter state is the only place that sharded optimizers and distributed checkpoints
+    save reliably. The order of the names is therefore part of the checkpoint format.
+    """
+
+    def __init__(
+        self,
+        key: str,
+        start: Mapping[str, float],
+        params: Sequence[Tensor],
+        states: Mapping[Tensor, dict[str, Any]],
+    ) -> None:
+        self.key, self.names = key, tuple(start)
+        holders = [param for param in params if key in states.get(param, ())]
+        self._anchor = (holders or params)[0]
+        self.device = self._anchor.device
+        self.ops = ops_for(self.device)
+        saved = states[holders[0]][key] if holders else list(start.values())
+        with torch.inference_mode(False):
+            wide = widest_float(self.device)
+            self.vector = torch.as_tensor(saved, dtype=wide, device=self.device)
+        for param in holders:
+            states[param][key] = self.vector
+
+    def is_current(self, states: Mapping[Tensor, dict[str, Any]]) -> bool:
+        """False once the state has been replaced, cleared or left behind on another device."""
+        held = states.get(self._anchor, {}).get(self.key)
+        return held is self.vector and self._anchor.device == self.device
+
+    def read(self) -> Any:
+        """The numbers as attributes: floats on the CPU, 0-d tensors on an accelerator."""
+        vector = self.vector if on_host(self.device) else self.vector.clone()
+        return SimpleNamespace(**dict(zip(self.names, unpack(vector), strict=True)))
+
+    def write(self, numbers: SimpleNamespace) -> None:
+        values = [getattr(numbers, name) for name in self.names]
+        if on_host(self.device):
+            self.vector.numpy()[:] = values
+        else:
+            new = self.vector.new_full
+            torch.stack([v if torch.is_tensor(v) else new((), v) for v in values], out=self.vector)

@@ -1,0 +1,108 @@
+"""DTensors: their local parts, sums over shards, and work on whole matrices."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._engine import Scalar, unpack, widest_float
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    # Importing DTensor is slow, and nobody can hold one without having imported it.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's part of a tensor, sharing its memory."""
+    return tensor._local_tensor if is_sharded(tensor) else tensor
+
+
+def whole(tensor: Any) -> Tensor:
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def placed_like(tensor: Any, param: Any) -> Tensor:
+    """`tensor`, sharded as `param` is."""
+    if not is_sharded(param):
+        return whole(tensor)
+    if not is_sharded(tensor):
+        from torch.distributed.tensor import distribute_tensor
+
+        return distribute_tensor(tensor, param.device_mesh, param.placements, src_data_rank=None)
+    if tensor.placements != param.placements:
+        return tensor.redistribute(param.device_mesh, param.placements)
+    return tensor
+
+
+def from_local(part: Tensor, param: Any) -> Tensor:
+    """The tensor of `param`'s shape and sharding whose local part is `part`."""
+    if not is_sharded(param):
+        return part
+    from torch.distributed.tensor import DTensor
+
+    mesh, placements = param.device_mesh, param.placements
+    return DTensor.from_local(part, mesh, placements, shape=param.shape, stride=param.stride())
+
+
+def process_groups(param: Any) -> tuple[Any, ...]:
+    """The groups of ranks among which `param` is split. Replicas are in none of them."""
+    if not is_sharded(param):
+        return ()
+    splits = [dim for dim, place in enumerate(param.placements) if not place.is_replicate()]
+    return tuple(param.device_mesh.get_group(dim) for dim in splits)
+
+
+def add_over(groups: Sequence[Any], sums: list[Scalar], device: torch.device) -> list[Scalar]:
+    """Totals of each rank's `sums`, the same to the bit on all of them."""
+    dtype = widest_float(device)
+    parts = [
+        x if isinstance(x, Tensor) else torch.full((), x, dtype=dtype, device=device) for x in sums
+    ]
+    vector = torch.stack(parts)
+    for group in groups:
+        dist.all_reduce(vector, group=group)
+    return unpack(vector)
+
+
+def largest_magnitude(param: Tensor) -> Tensor:
+    """max |w| over all shards, as a 0-d tensor."""
+    part = local(param).detach()
+    largest = torch.linalg.vector_norm(part if part.numel() else part.new_zeros(1), torch.inf)
+    largest = largest.to(widest_float(part.device))
+    for group in process_groups(param):
+        dist.all_reduce(largest, dist.ReduceOp.MAX, group=group)
+    return largest
+
+
+def map_whole(
+    function: Callable[[list[Tensor]], Sequence[Tensor]],
+    parts: Sequence[Tensor],
+    params: Sequence[Tensor],
+) -> list[Tensor]:
+    """Apply `function` to whole tensors, given and returning this rank's `parts` of them.
+
+    `function` maps a list of tensors to a list of the same shapes and dtypes. The `params` are
+    sharded alike, or not at all. The ranks take one tensor each in turn, so none does all the work
+    or holds the whole model.
+    """
+    groups = process_groups(params[0])
+    if not groups:
+        return list(function(list(parts)))
+    group, results = groups[0], []
+    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+    for first in range(0, len(parts), ranks):
+        turn = list(zip(parts[first : first + ranks], params[first : first + ranks], strict=True))
+        wholes = [whole(from_local(part, param)).contiguous() for part, param in turn]
+        if rank < len(turn):
+            wholes[rank] = function([wholes[rank]])[0].contiguous()
+        for owner, (result, (_, param)) in enumerate(zip(wholes, turn, strict=True)):
+            dist.broadcast(result, group=group, group_src=owner)
+            results.append(local(placed_like(result, param)))
+    return results

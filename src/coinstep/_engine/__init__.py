@@ -1,0 +1,26 @@
+"""Runs per-element rules over many tensors. It knows tensors, and no optimizer."""
+
+from .dispatch import Choice, choose, executors, requested
+from .rounding import NARROW
+from .scalars import Scalar, move, on_host, ops_for, unpack, widest_float
+from .table import FLOATS, Table, same_order
+from .trace import COUNTER, Rule
+
+__all__ = [
+    "COUNTER",
+    "FLOATS",
+    "NARROW",
+    "Choice",
+    "Rule",
+    "Scalar",
+    "Table",
+    "choose",
+    "executors",
+    "move",
+    "on_host",
+    "ops_for",
+    "requested",
+    "same_order",
+    "unpack",
+    "widest_float",
+]

@@ -1,0 +1,225 @@
+"""The Numba executor: prints a program as a vectorised loop, and shares its chunks among threads."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import platform
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import binding
+from torch import Tensor
+
+from . import intrinsics
+from .cache import load
+from .lane import RawLane
+from .scalars import Scalar
+from .trace import Layout, Program
+from .values import INFIX
+
+if numba.config.DISABLE_JIT:
+    raise ImportError("NUMBA_DISABLE_JIT is set")
+
+_FEATURES = binding.get_host_cpu_features()
+HAS_FLOAT16 = _FEATURES.get("f16c", False) or platform.machine().lower() in ("arm64", "aarch64")
+ELEMENTS_PER_THREAD = 32768
+"""With less work than this, waking a thread costs more than it saves."""
+
+# Numba's cache does not notice a change in another file, so the header spells out all that the
+# machine code depends on.
+_ORIGIN = Path(intrinsics.__file__).read_bytes() + _FEATURES.flatten().encode()
+_HEADER = f"""\
+# numba {numba.__version__}, {hashlib.sha256(_ORIGIN).hexdigest()}
+from math import inf
+from numba import boolean, cfunc, float32, float64, int32, int64, njit, prange, void
+from {intrinsics.__name__} import *
+"""
+
+_KERNEL = """
+@cfunc(void(*[int64] * 6), cache=CACHED, error_model="numpy")
+def kernel(addresses, chunks, numbers, sums, first, last):
+    mode = flush_subnormals()
+    for chunk in range(first, last):
+        row = load_int64(chunks, 4 * chunk)
+        start = load_int64(chunks, 4 * chunk + 1)
+        {before}
+        for i in range(start, start + load_int64(chunks, 4 * chunk + 2)):
+            {body}
+        {after}
+    restore_mode(mode)
+"""
+
+# One driver serves all kernels, since a parallel loop is what takes Numba long to compile.
+_DRIVER = """
+@njit(void(*[int64] * 10), cache=CACHED, nogil=True, parallel=True)
+def drive(kernel, addresses, chunks, numbers, sums, terms, totals, length, size, threads):
+    if threads == 1:
+        call_kernel(kernel, (addresses, chunks, numbers, sums, int64(0), length))
+    else:
+        for thread in prange(threads):
+            first = last = int64(0)
+            for chunk in range(length):
+                owner = load_int64(chunks, 4 * chunk + 3) * threads
+                first += owner < int64(thread) * size
+                last += owner < (int64(thread) + 1) * size
+            call_kernel(kernel, (addresses, chunks, numbers, sums, first, last))
+    for term in range(terms):
+        total = 0.0
+        for chunk in range(length):
+            total += load_float64(sums, chunk * terms + term)
+        store_float64(totals, term, total)
+
+@njit(void(int64, int64, int64, boolean), cache=CACHED)
+def count(addresses, rows, width, wide):
+    for row in range(rows):
+        counter = load_int64(addresses, row * width)
+        if wide:
+            store_float64(counter, 0, load_float64(counter, 0) + 1)
+        else:
+            store_float32(counter, 0, load_float32(counter, 0) + float32(1))
+"""
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def source(program: Program) -> str:
+    real, layout = _name(program.dtype), program.layout
+    spellings = {
+        **INFIX,
+        # Numba widens integers at every operation; LLVM narrows them again for free.
+        **{f"{op}:bits": f"int32({text})" for op, text in INFIX.items()},
+        "literal": "{detail!r}",
+        "option": "load_float64(numbers, {detail})",
+        "count": "float64(load{detail}(column{detail}, 0))",
+        "load": real + "(load{detail}(column{detail}, i))",
+        "index": "int32(i)",
+        "cast": real + "({0})",
+        "pow": "{0} ** {1}",
+        "abs": "fabs({0})",
+        "sqrt": "sqrt({0})",
+        "floor": "floor({0})",
+        "maximum": "select({0}, {1}, ({0} > {1}) | ({0} != {0}))",
+        "minimum": "select({0}, {1}, ({0} < {1}) | ({0} != {0}))",
+        "where": "select({1}, {2}, {0})",
+        # Starting from the nearer end makes both ends exact.
+        "lerp": "select({0}, {1}, {2} < 0.5) + select({2}, {2} - float32(1), {2} < 0.5)"
+        " * ({1} - {0})",
+        "to_bits": "to_bits(float32({0}))",
+        "from_bits": real + "(from_bits({0}))",
+        "to_integer": "int32(int64({0}))",
+        "from_integer": real + "({0})",
+    }
+    terms = list(enumerate(map(program.name, program.terms)))
+    before = [
+        *(
+            f"column{c} = load_int64(addresses, row * {len(layout)} + {c})"
+            for c in range(len(layout))
+        ),
+        *program.lines(spellings, uniform=True),
+        *(f"sum{t} = {real}(0)" for t, _ in terms),
+    ]
+    body = [*program.lines(spellings, uniform=False)]
+    for column, value in program.stores.items():
+        dtype = layout[column][1]
+        held = "float64" if dtype == torch.float64 else "float32"
+        body.append(f"store_{_name(dtype)}(column{column}, i, {held}({program.name(value)}))")
+    body += [f"sum{t} = accumulate(sum{t}, {term})" for t, term in terms]
+    after = [f"store_float64(sums, chunk * {len(terms)} + {t}, float64(sum{t}))" for t, _ in terms]
+
+    def indented(lines: Iterable[str], depth: int) -> str:
+        return ("\n" + " " * depth).join(lines) or "pass"
+
+    loaders = "".join(f"load{c} = load_{_name(dtype)}\n" for c, (_, dtype) in enumerate(layout))
+    parts = {"before": indented(before, 8), "body": indented(body, 12), "after": indented(after, 8)}
+    return _HEADER + loaders + _KERNEL.format(**parts)
+
+
+class _Threads(threading.local):
+    """Numba's thread count is per calling thread, and slow enough to set that we remember it."""
+
+    count = 0
+
+
+_threads = _Threads()
+_pool = threading.Lock()
+_owner = os.getpid()
+
+
+@cache
+def _kernel(program: Program) -> Any:
+    return load(source(program)).kernel
+
+
+@cache
+def _driver() -> Any:
+    threads = torch.get_num_threads()
+    module = load(_HEADER + _DRIVER)
+    numba.get_num_threads()
+    # Starting Numba's pool resets the OpenMP thread count, which torch shares.
+    if torch.get_num_threads() != threads:
+        torch.set_num_threads(threads)
+    return module
+
+
+class NumbaLane(RawLane):
+    def __init__(self, layout: Layout, rows: list[int], columns: list[Sequence[Tensor]]) -> None:
+        super().__init__(layout, rows, columns)
+        self._driver = _driver()
+        self._places = self.addresses.ctypes.data, self.chunks.ctypes.data
+        self._most_threads = min(self.size // ELEMENTS_PER_THREAD, numba.config.NUMBA_NUM_THREADS)
+        self._calls: dict[Program, tuple[Any, ...]] = {}
+
+    def run(
+        self,
+        program: Program,
+        columns: list[Sequence[Tensor]],
+        numbers: Mapping[str, Scalar],
+        gate: Scalar,
+        count: bool,
+    ) -> list[Scalar]:
+        if not gate:
+            return [0.0] * len(program.terms)
+        inputs, totals, _, args = self._calls.get(program) or self._prepare(program)
+        inputs[:] = list(map(float, numbers.values()))
+        if count and self.counter is not None:
+            wide = self.layout[self.counter][1] == torch.float64
+            self._driver.count(self._places[0] + 8 * self.counter, *self.addresses.shape, wide)
+        threads = min(self._most_threads, torch.get_num_threads())
+        # A pool does not survive a fork, and not every kind can take two callers at once.
+        if threads > 1 and os.getpid() == _owner and _pool.acquire(blocking=False):
+            try:
+                self._size_pool()
+                self._driver.drive(*args, threads)
+            finally:
+                _pool.release()
+        else:
+            self._driver.drive(*args, 1)
+        return totals.tolist()
+
+    @staticmethod
+    def _size_pool() -> None:
+        # Matching torch's count lets OpenMP reuse torch's team of threads.
+        wanted = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+        if _threads.count != wanted:
+            numba.set_num_threads(wanted)
+            _threads.count = wanted
+
+    def _prepare(self, program: Program) -> tuple[Any, ...]:
+        terms, length = len(program.terms), len(self.chunks)
+        inputs, totals = np.zeros(len(program.options)), np.zeros(terms)
+        sums = np.zeros((length, terms))
+        args = (
+            *(_kernel(program).address, *self._places, inputs.ctypes.data),
+            *(sums.ctypes.data, terms, totals.ctypes.data, length, self.size),
+        )
+        call = self._calls[program] = inputs, totals, sums, args
+        return call

@@ -1,0 +1,98 @@
+"""Rewrites a program as torch's compound and in-place operations.
+
+Each torch operation is a trip through memory, so a rule spelled one operator at a time would be
+slower than torch.optim's own code, which uses `addcmul_` and its kin.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cache
+
+from .trace import Program
+from .values import Value
+
+_FOREACH = {
+    *("add", "sub", "mul", "div", "neg", "abs", "sqrt", "floor", "maximum", "minimum", "lerp"),
+    *("add_scaled", "addcmul", "addcdiv"),
+}
+
+
+@dataclass
+class Instruction:
+    """One operation on lists of tensors. A compound one scales its addend by `sign * factor`."""
+
+    result: Value
+    op: str
+    args: tuple[Value, ...]
+    factor: Value | None = None
+    sign: float = 1.0
+    in_place: bool = False
+    spent: list[Value] = field(default_factory=list)
+
+    @property
+    def foreach(self) -> bool:
+        return self.op in _FOREACH and not self.args[0].uniform
+
+
+@cache
+def instructions(program: Program, *, fuse: bool, overwrite: bool) -> list[Instruction]:
+    """`fuse` needs options that are plain numbers. `overwrite` allows work in the columns."""
+    results = {*program.stores.values(), *program.terms}
+    uses = Counter([*results, *(arg for value in program.values for arg in value.args)])
+    code: dict[Value, Instruction] = {}
+    for value in program.values:
+        if not value.uniform:
+            args = value.args
+            if value.op in ("add", "mul", "maximum", "minimum") and args[0].uniform:
+                args = args[::-1]
+            code[value] = Instruction(value, value.op, args)
+            if fuse and value.op in ("add", "sub") and value.kind == "real":
+                _absorb_addend(code, code[value], uses)
+
+    last_use = {arg: step for step in code.values() for arg in step.args if not arg.uniform}
+    for value, step in last_use.items():
+        if value not in results:
+            step.spent.append(value)
+
+    def could_overwrite(step: Instruction) -> bool:
+        return step.foreach and step.args[0] in step.spent
+
+    # A column's memory may hold only the steps that lead to that column's own new value.
+    updates = set()
+    for column, value in program.stores.items():
+        while could_overwrite(code[value]):
+            value = code[value].args[0]
+        if overwrite and value.op == "load" and value.detail == column:
+            updates.add(value)
+    for step in code.values():
+        if could_overwrite(step):
+            target = step.args[0]
+            borrowed = target.op in ("load", "to_bits", "from_bits") or _viewed(target, program)
+            step.in_place = target in updates or not borrowed
+    return list(code.values())
+
+
+def _viewed(value: Value, program: Program) -> bool:
+    """Whether another value is a view of this one's memory."""
+    return any(v.op in ("to_bits", "from_bits") and value in v.args for v in program.values)
+
+
+def _absorb_addend(code: dict[Value, Instruction], step: Instruction, uses: Counter[Value]) -> None:
+    def product(value: Value) -> Instruction | None:
+        found = code.get(value)
+        usable = found and uses[value] == 1 and found.op in ("mul", "div") and found.foreach
+        return found if usable else None
+
+    base, addend = step.args
+    if base.uniform:
+        return
+    sign = -1.0 if step.op == "sub" else 1.0
+    if (scaled := product(addend)) and scaled.op == "mul" and scaled.args[1].uniform:
+        del code[addend]
+        addend, step.factor = scaled.args
+        step.op, step.args, step.sign = "add_scaled", (base, addend), sign
+    if (pair := product(addend)) and not pair.args[1].uniform:
+        del code[addend]
+        step.op, step.args, step.sign = f"addc{pair.op}", (base, *pair.args), sign

@@ -1,0 +1,121 @@
+"""What the CPU kernels need and Numba lacks, written as LLVM instructions."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+_X86 = platform.machine().lower() in ("x86_64", "amd64")
+_FLUSH_TO_ZERO = 0x8040
+_I16, _I32, _I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+_F32 = ir.FloatType()
+
+
+def _instruction(result: Any, arity: int, emit: Callable[..., Any]) -> Any:
+    """A function for kernels to call. A `result` of None means its first argument's type."""
+
+    def typed(*args: Any) -> Any:
+        signature = (args[0] if result is None else result)(*args)
+        return signature, lambda context, builder, _, values: emit(builder, *values)
+
+    # Numba reads the number of arguments from the Python signature.
+    by_arity: list[Callable[..., Any]] = [
+        lambda context: typed(),
+        lambda context, a: typed(a),
+        lambda context, a, b: typed(a, b),
+        lambda context, a, b, c: typed(a, b, c),
+    ]
+    return intrinsic(by_arity[arity])
+
+
+def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def _accessors(
+    result: Any,
+    stored: Any,
+    widen: Callable[..., Any] = lambda builder, x: x,
+    narrow: Callable[..., Any] = lambda builder, x: x,
+) -> tuple[Any, Any]:
+    def place(builder: Any, address: Any, index: Any) -> Any:
+        return builder.gep(builder.inttoptr(address, stored.as_pointer()), [index], inbounds=True)
+
+    def load(builder: Any, address: Any, index: Any) -> Any:
+        return widen(builder, builder.load(place(builder, address, index), align=1))
+
+    def store(builder: Any, address: Any, index: Any, value: Any) -> Any:
+        builder.store(narrow(builder, value), place(builder, address, index), align=1)
+        return address
+
+    return _instruction(result, 2, load), _instruction(None, 3, store)
+
+
+load_int64, _ = _accessors(types.int64, _I64)
+load_float64, store_float64 = _accessors(types.float64, ir.DoubleType())
+load_float32, store_float32 = _accessors(types.float32, _F32)
+load_float16, store_float16 = _accessors(
+    types.float32,
+    ir.HalfType(),
+    lambda builder, x: builder.fpext(x, _F32),
+    lambda builder, x: builder.fptrunc(x, ir.HalfType()),
+)
+# The trace has rounded already, so the low half can be dropped.
+load_bfloat16, store_bfloat16 = _accessors(
+    types.float32,
+    _I16,
+    lambda builder, x: builder.bitcast(builder.shl(builder.zext(x, _I32), _I32(16)), _F32),
+    lambda builder, x: builder.trunc(builder.lshr(builder.bitcast(x, _I32), _I32(16)), _I16),
+)
+
+to_bits = _instruction(types.int32, 1, lambda builder, x: builder.bitcast(x, _I32))
+from_bits = _instruction(types.float32, 1, lambda builder, x: builder.bitcast(x, _F32))
+select = _instruction(None, 3, lambda builder, yes, no, mask: builder.select(mask, yes, no))
+# Only sums may be reordered: full fast-math would also assume that nothing is NaN.
+accumulate = _instruction(None, 2, lambda builder, a, b: builder.fadd(a, b, flags=("reassoc",)))
+
+
+def _unary(name: str) -> Any:
+    return _instruction(
+        None,
+        1,
+        lambda builder, x: _call(builder, f"llvm.{name}.{x.type.intrinsic_name}", x.type, x),
+    )
+
+
+fabs, floor, sqrt = _unary("fabs"), _unary("floor"), _unary("sqrt")
+
+
+def _swap_mode(builder: Any, change: Callable[[Any], Any]) -> Any:
+    if not _X86:
+        return _I32(0)
+    slot = cgutils.alloca_once(builder, _I32)
+    _call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), slot)
+    before = builder.load(slot)
+    builder.store(change(before), slot)
+    _call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), slot)
+    return before
+
+
+# Averages that decay towards zero turn subnormal, which x86 handles many times more slowly.
+flush_subnormals = _instruction(
+    types.int32, 0, lambda b: _swap_mode(b, lambda mode: b.or_(mode, _I32(_FLUSH_TO_ZERO)))
+)
+restore_mode = _instruction(None, 1, lambda builder, mode: _swap_mode(builder, lambda _: mode))
+
+
+def _call_kernel(builder: Any, address: Any, args: Any) -> Any:
+    values = cgutils.unpack_tuple(builder, args)
+    signature = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+    builder.call(builder.inttoptr(address, signature.as_pointer()), values)
+    return address
+
+
+call_kernel = _instruction(None, 2, _call_kernel)

@@ -1,0 +1,67 @@
+"""The rows of a table that one call serves: what the three executors have in common."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+import numpy as np
+from torch import Tensor
+
+from .scalars import Scalar
+from .trace import COUNTER, Layout, Program, Rule, trace
+
+CHUNK = 16384
+"""Elements per unit of work. Sums add up chunk by chunk, so the thread count can't change them."""
+
+
+class Lane(ABC):
+    """Rows with the same device and dtypes."""
+
+    raw: ClassVar[bool] = False
+
+    def __init__(self, layout: Layout, rows: list[int], columns: list[Sequence[Tensor]]) -> None:
+        self.layout, self.rows = layout, rows
+        self.device = columns[0][rows[0]].device
+        self.counter = next((i for i, (name, _) in enumerate(layout) if name == COUNTER), None)
+
+    def trace(
+        self, rule: Rule, flags: list[tuple[str, bool | None]], numbers: Mapping[str, Scalar]
+    ) -> Program:
+        return trace(rule, self.layout, tuple(flags), tuple(numbers))
+
+    def point(self, column: int, addresses: list[int]) -> None:  # noqa: B027
+        """Learn where a column of the whole table now lies."""
+
+    @abstractmethod
+    def run(
+        self,
+        program: Program,
+        columns: list[Sequence[Tensor]],
+        numbers: Mapping[str, Scalar],
+        gate: Scalar,
+        count: bool,
+    ) -> list[Scalar]: ...
+
+
+class RawLane(Lane):
+    """A lane whose kernel finds the tensors through a table of addresses."""
+
+    raw = True
+
+    def __init__(self, layout: Layout, rows: list[int], columns: list[Sequence[Tensor]]) -> None:
+        super().__init__(layout, rows, columns)
+        self.addresses = np.zeros((len(rows), len(layout)), np.int64)
+        sizes = np.array([columns[0][row].numel() for row in rows], np.int64)
+        counts = -(-sizes // CHUNK)
+        owners = np.repeat(np.arange(len(rows)), counts)
+        starts = (np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]) * CHUNK
+        lengths = np.minimum(sizes[owners] - starts, CHUNK)
+        # One line per chunk: its row, first element and length, and the elements before it.
+        self.chunks = np.stack([owners, starts, lengths, np.cumsum(lengths) - lengths], axis=1)
+        self.size = int(sizes.sum())
+
+    def point(self, column: int, addresses: list[int]) -> None:
+        whole = len(addresses) == len(self.rows)
+        self.addresses[:, column] = addresses if whole else [addresses[row] for row in self.rows]

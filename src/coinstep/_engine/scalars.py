@@ -1,0 +1,79 @@
+"""Arithmetic on single numbers: floats on the CPU, 0-d tensors on an accelerator.
+
+Code written against `ops_for(...)` is quick on the CPU and never waits for an accelerator.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+Scalar = Any
+"""A Python float or bool, or a 0-d tensor on an accelerator."""
+
+
+class FloatOps:
+    abs = staticmethod(abs)
+    sqrt = staticmethod(math.sqrt)
+    maximum = staticmethod(max)
+    minimum = staticmethod(min)
+
+    @staticmethod
+    def where(condition: bool, yes: float, no: float) -> float:
+        return yes if condition else no
+
+
+class TensorOps:
+    """Takes any mix of tensors and Python numbers."""
+
+    abs = staticmethod(abs)
+
+    @staticmethod
+    def sqrt(x: Scalar) -> Scalar:
+        return x**0.5
+
+    @staticmethod
+    def maximum(a: Scalar, b: Scalar) -> Scalar:
+        a, b = (a, b) if torch.is_tensor(a) else (b, a)
+        return a.clamp(min=b) if torch.is_tensor(a) else max(a, b)
+
+    @staticmethod
+    def minimum(a: Scalar, b: Scalar) -> Scalar:
+        a, b = (a, b) if torch.is_tensor(a) else (b, a)
+        return a.clamp(max=b) if torch.is_tensor(a) else min(a, b)
+
+    @staticmethod
+    def where(condition: Scalar, yes: Scalar, no: Scalar) -> Scalar:
+        if not torch.is_tensor(condition):
+            return yes if condition else no
+        if not torch.is_tensor(yes) and not torch.is_tensor(no):
+            yes = torch.full_like(condition, yes, dtype=widest_float(condition.device))
+        return torch.where(condition, yes, no)
+
+
+def on_host(device: torch.device) -> bool:
+    """Whether reading a number from `device` is free."""
+    return device.type == "cpu"
+
+
+def ops_for(device: torch.device) -> Any:
+    return FloatOps if on_host(device) else TensorOps
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def unpack(vector: torch.Tensor) -> list[Scalar]:
+    return vector.tolist() if on_host(vector.device) else list(vector.unbind())
+
+
+def move(number: Scalar, device: torch.device) -> Scalar:
+    """`number` in a form that work on `device` can use."""
+    if not isinstance(number, torch.Tensor):
+        return number
+    if on_host(device) or on_host(number.device):
+        return number.item()
+    return number.detach().reshape(()).to(device, widest_float(device))

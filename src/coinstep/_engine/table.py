@@ -1,0 +1,164 @@
+"""Columns of tensors that a rule runs over, and the gate in front of raw pointers."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
+
+from .dispatch import lane_type
+from .lane import Lane
+from .scalars import Scalar, move
+from .trace import COUNTER, Rule
+
+Columns = Mapping[str, Sequence[Tensor]]
+FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+_address = Tensor.data_ptr
+
+
+class Table:
+    """Named columns of equal length; each row is tensors of one shape.
+
+    Rows are sorted into lanes that one kernel call can serve. The sorting holds for as long as
+    `rebind` accepts the tensors. The first column must be the weights, or stand in for them.
+    """
+
+    def __init__(self, columns: Columns, executor: str = "auto") -> None:
+        self.names = tuple(columns)
+        self.columns = list(columns.values())
+        rows = list(zip(*self.columns, strict=True))
+        self.device = rows[0][0].device
+        shared = _overlapping(self.columns[0])
+        lanes: dict[Hashable, list[int]] = defaultdict(list)
+        for number, row in enumerate(rows):
+            self._check(row)
+            dtypes = tuple(tensor.dtype for tensor in row)
+            kind = lane_type(executor if self._addressable(row) else "torch", row[0].device, dtypes)
+            # Rows that share memory run one after another, as they would in a plain loop.
+            lanes[kind, row[0].device, dtypes, number if number in shared else None].append(number)
+        self.lanes: list[Lane] = [
+            kind(tuple(zip(self.names, dtypes, strict=True)), numbers, self.columns)
+            for (kind, _, dtypes, _), numbers in lanes.items()  # type: ignore[misc]
+        ]
+        tensors = list(chain(*self.columns))
+        self._guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._raw = any(lane.raw for lane in self.lanes)
+        self._addresses: list[list[int]] = []
+        self._bind(self.columns)
+
+    def rebind(self, columns: list[Sequence[Tensor]]) -> bool:
+        """Take this step's tensors, unless their types, layouts or weights' places have changed."""
+        tensors = list(chain(*columns))
+        fits = len(tensors) == len(self.names) * self.length and self._guards.check(*tensors)
+        return fits and self._bind(columns)
+
+    def release(self) -> None:
+        """Let go of the tensors, so that the table keeps no gradient alive between steps."""
+        self.columns = []
+
+    def run(
+        self, rule: Rule, options: Mapping[str, Any], gate: Scalar = True, count: bool = False
+    ) -> list[Scalar]:
+        """Apply `rule` to every element, and return the totals of its terms.
+
+        Nothing is written where `gate` is false. With `count`, the step counters go up first.
+        """
+        flags, numbers = [], {}
+        for name, option in options.items():
+            if option is None or option is True or option is False:
+                flags.append((name, option))
+            else:
+                numbers[name] = option
+        totals: list[Scalar] = []
+        for lane in self.lanes:
+            sums = lane.run(lane.trace(rule, flags, numbers), self.columns, numbers, gate, count)
+            if lane.device != self.device:
+                sums = [move(part, self.device) for part in sums]
+            totals = [a + b for a, b in zip(totals, sums, strict=True)] if totals else sums
+        return totals
+
+    def _bind(self, columns: list[Sequence[Tensor]]) -> bool:
+        if self._raw:
+            addresses = [list(map(_address, column)) for column in columns]
+            known = self._addresses
+            if addresses != known:
+                if known and addresses[0] != known[0]:
+                    return False
+                for column, new in enumerate(addresses):
+                    if not known or new != known[column]:
+                        self._point(column, new, columns[column])
+                self._addresses = addresses
+        self.columns, self.length = columns, len(columns[0])
+        return True
+
+    def _point(self, column: int, addresses: list[int], tensors: Sequence[Tensor]) -> None:
+        if 0 in addresses and any(_freed(tensor) for tensor in tensors):
+            self._addresses = []
+            raise RuntimeError(f"the memory of a {self.names[column]!r} tensor has been freed")
+        for lane in self.lanes:
+            lane.point(column, addresses)
+
+    def _check(self, row: tuple[Tensor, ...]) -> None:
+        for name, tensor in zip(self.names, row, strict=True):
+            if tensor.dtype not in FLOATS:
+                raise TypeError(f"can't train with {name!r} of {tensor.dtype}: use one of {FLOATS}")
+            if tensor.shape != (() if name == COUNTER else row[0].shape):
+                raise ValueError(
+                    f"{name!r} has shape {tuple(tensor.shape)}, "
+                    f"but {self.names[0]!r} has {tuple(row[0].shape)}"
+                )
+
+    def _addressable(self, row: tuple[Tensor, ...]) -> bool:
+        """Whether element i of every tensor in the row lies at its address plus i."""
+        first = row[0]
+        return all(
+            _plain(tensor)
+            and tensor.device == first.device
+            and (name == COUNTER or same_order(tensor, first))
+            for name, tensor in zip(self.names, row, strict=True)
+        )
+
+
+def same_order(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors of one shape both fill a block of memory, in the same order."""
+    if a.is_contiguous() and b.is_contiguous():
+        return True
+    expected = 1
+    for stride, other, size in sorted(zip(a.stride(), b.stride(), a.shape, strict=True)):
+        if size > 1 and not stride == other == expected:
+            return False
+        expected *= size
+    return True
+
+
+def _plain(tensor: Tensor) -> bool:
+    return (
+        type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and tensor.layout == torch.strided
+        and not tensor.is_neg()
+    )
+
+
+def _freed(tensor: Tensor) -> bool:
+    return _plain(tensor) and not tensor.is_meta and tensor.numel() > 0 and not _address(tensor)
+
+
+def _overlapping(tensors: Sequence[Tensor]) -> set[int]:
+    """The positions of the tensors whose memory reaches into another's."""
+    spans = []
+    for number, tensor in enumerate(tensors):
+        if _plain(tensor) and tensor.numel() and (start := _address(tensor)):
+            last = sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+            spans.append((start, start + (last + 1) * tensor.element_size(), number))
+    found, reach, holder = set(), 0, 0
+    for start, end, number in sorted(spans):
+        if start < reach:
+            found |= {number, holder}
+        if end > reach:
+            reach, holder = end, number
+    return found

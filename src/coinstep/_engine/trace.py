@@ -1,0 +1,88 @@
+"""Turns a rule into a straight-line program that any executor can spell.
+
+A rule is a function ``rule(ops, x, **options)`` of one element. It reads and assigns attributes
+of ``x``, one for each column of a table, and may return terms to be summed. Options that are
+``None`` or a bool are flags and shape the program; the others arrive when it runs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+
+from .rounding import round_to
+from .values import TracedOps, Value, apply
+
+Rule = Callable[..., Any]
+Layout = tuple[tuple[str, torch.dtype], ...]
+Flags = tuple[tuple[str, bool | None], ...]
+
+COUNTER = "step"
+"""The one column that holds a number per tensor, not per element."""
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """What a rule computes, for one layout and one choice of flags."""
+
+    layout: Layout
+    options: tuple[str, ...]
+    dtype: torch.dtype
+    values: tuple[Value, ...]
+    stores: Mapping[int, Value]
+    terms: tuple[Value, ...]
+
+    def name(self, value: Value) -> str:
+        return f"v{self.values.index(value)}"
+
+    def lines(self, spellings: Mapping[str, str], *, uniform: bool) -> Iterator[str]:
+        """Print the assignments that belong before the loop (`uniform`) or inside it."""
+        for value in self.values:
+            if value.uniform == uniform:
+                spelling = spellings.get(f"{value.op}:{value.kind}") or spellings[value.op]
+                text = spelling.format(*map(self.name, value.args), detail=value.detail)
+                yield f"{self.name(value)} = {text}"
+
+
+@cache
+def trace(rule: Rule, layout: Layout, flags: Flags, options: tuple[str, ...]) -> Program:
+    loads = {
+        name: Value("count" if name == COUNTER else "load", uniform=name == COUNTER, detail=column)
+        for column, (name, _) in enumerate(layout)
+    }
+    element = type("Element", (), {"__slots__": tuple(loads)})()
+    for name, load in loads.items():
+        setattr(element, name, load)
+    numbers = {name: Value("option", uniform=True, detail=i) for i, name in enumerate(options)}
+    terms = tuple(rule(TracedOps, element, **dict(flags), **numbers) or ())
+
+    changed = {name: getattr(element, name) for name in loads}
+    changed = {name: value for name, value in changed.items() if value is not loads[name]}
+    read = _in_order([*changed.values(), *terms])
+    stores = {}
+    for name, value in changed.items():
+        column = loads[name].detail
+        # A column that is read and written accumulates, so its rounding must have no bias.
+        seed = loads.get(COUNTER) if loads[name] in read else None
+        # The product gives a bare copy a value of its own, which no other store can overwrite.
+        value = apply("mul", value, 1.0) if value.op == "load" else value
+        stores[column] = round_to(layout[column][1], value, seed)
+
+    wide = any(dtype == torch.float64 for name, dtype in layout if name != COUNTER)
+    values = tuple(_in_order([*stores.values(), *terms]))
+    return Program(layout, options, torch.float64 if wide else torch.float32, values, stores, terms)
+
+
+def _in_order(results: list[Value]) -> list[Value]:
+    """All that `results` depend on, in the order in which the rule computed it."""
+    found: set[Value] = set()
+    while results:
+        value = results.pop()
+        if value not in found:
+            found.add(value)
+            results.extend(value.args)
+    return sorted(found, key=lambda value: value.serial)
