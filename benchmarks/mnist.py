@@ -38,17 +38,24 @@ RUNS = {
 TARGETS = {"mlp-COCOB": (3e-4, 0.02), "cnn-COCOB": (np.inf, 0.0102)}
 
 
-def mlp():
-    layers = [nn.Linear(784, 1000), nn.Linear(1000, 1000), nn.Linear(1000, 10)]
+def as_in_the_paper(*layers):
     for layer in layers:
-        nn.init.trunc_normal_(layer.weight, std=0.1, a=-0.2, b=0.2)
-        nn.init.constant_(layer.bias, 0.1)
-    return nn.Sequential(nn.Flatten(), layers[0], nn.ReLU(), layers[1], nn.ReLU(), layers[2])
+        if hasattr(layer, "weight"):
+            nn.init.trunc_normal_(layer.weight, std=0.1, a=-0.2, b=0.2)
+            nn.init.constant_(layer.bias, 0.1)
+    return nn.Sequential(*layers)
+
+
+def mlp():
+    return as_in_the_paper(
+        *(nn.Flatten(), nn.Linear(784, 1000), nn.ReLU()),
+        *(nn.Linear(1000, 1000), nn.ReLU(), nn.Linear(1000, 10)),
+    )
 
 
 def cnn():
     # Pooling commutes with ReLU, and leaves it a quarter of the work when it goes first.
-    return nn.Sequential(
+    return as_in_the_paper(
         *(nn.Conv2d(1, 32, 5, padding=2), nn.MaxPool2d(2), nn.ReLU()),
         *(nn.Conv2d(32, 64, 5, padding=2), nn.MaxPool2d(2), nn.ReLU()),
         *(nn.Flatten(), nn.Linear(64 * 7 * 7, 1024), nn.ReLU(), nn.Dropout(0.5)),

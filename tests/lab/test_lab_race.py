@@ -55,6 +55,15 @@ def test_those_that_diverge_or_raise_are_reported_and_the_rest_go_on(race, make_
     assert "careful" in report.standings[1].message
 
 
+def test_a_gap_in_a_sweep_is_pointed_out(race, make_task):
+    def fussy(weights, lr):
+        return (Raises if lr == 0.1 else torch.optim.SGD)(weights, lr)
+
+    report = race(make_task(), [Contender(fussy, lr=[0.01, 0.1], name="fussy")])
+    assert report.winners[0].lr == 0.01
+    assert "fussy: lr=0.1 failed: RuntimeError: out of luck" in str(report)
+
+
 @pytest.mark.parametrize("kind", ["module", "same module", "shared layer", "own generator"])
 def test_no_run_inherits_weights_and_the_users_stay_untrained(kind, race, make_task):
     layer = nn.Linear(3, 1)
@@ -73,6 +82,13 @@ def test_no_run_inherits_weights_and_the_users_stay_untrained(kind, race, make_t
     assert found[SGD] == found["b"]
     assert torch.equal(layer.weight, before)
     assert layer.weight.grad is None
+
+
+def test_a_student_does_not_start_as_the_teacher_made_under_seed_0(race, make_task, points):
+    torch.manual_seed(0)
+    x, teacher = points[0], nn.Linear(3, 1)
+    report = race(make_task(model=lambda: nn.Linear(3, 1), data=(x, teacher(x))), [SGD])
+    assert min(run.train_losses[0] for run in report.standings[0].runs) > 0.01
 
 
 def test_data_that_ignores_the_seed_is_pointed_out(race, make_task, points):

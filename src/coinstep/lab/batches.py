@@ -178,7 +178,7 @@ def _from_loader(name: str, loader: DataLoader) -> Examples | Stream:
     shuffled = type(sampler) is RandomSampler and not sampler.replacement
     if not (in_order or shuffled):
         return Stream(loader)
-    rows = _rows(name, range(len(sampler.data_source)))  # type: ignore[union-attr]
+    rows = _rows(name, range(len(sampler.data_source)))  # type: ignore[attr-defined]
     return Examples(rows, _Load(loader), shuffle=shuffled)
 
 

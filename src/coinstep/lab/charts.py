@@ -60,7 +60,8 @@ class Chart:
         log_y = bool(values.size and values.min() > 0)
         axes.set(xscale="log" if self.log_x else "linear", yscale="log" if log_y else "linear")
         for number, line in enumerate(self.lines):
-            look = _look(line.place) | {"gid": f"contender{line.place}-{self.name}{number}"}
+            look = _look(line.place)
+            look["gid"] = f"contender{line.place}-{self.name}{number}"
             if line.flat:
                 axes.axhline(line.y[0], **look)
             else:
@@ -123,7 +124,8 @@ def charts(report: Report) -> list[Chart]:
             if len(group) == len(x):
                 sizes.lines.append(Line(place, x * scale, np.where(group > 0, group, np.nan)))
         if standing.sweep and standing.status != "failed":
-            by_rate.lines.append(Line(place, *map(list, zip(*standing.sweep, strict=True))))
+            rates, losses = zip(*standing.sweep, strict=True)
+            by_rate.lines.append(Line(place, rates, losses))
         elif standing.rank:
             # The first seed's loss, as for the sweeps.
             by_rate.lines.append(Line(place, [], [standing.runs[0].loss], flat=True))

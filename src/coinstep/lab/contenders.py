@@ -62,9 +62,8 @@ class Contender:
         **options: Any,
     ) -> None:
         if isinstance(optimizer, partial) and not optimizer.args:
-            optimizer, options = optimizer.func, optimizer.keywords | options
-            lr = options.pop("lr", None) if lr is None else lr
-            options.pop("lr", None)
+            options = optimizer.keywords | options | ({} if lr is None else {"lr": lr})
+            optimizer, lr = optimizer.func, options.pop("lr", None)
         self.optimizer, self.path = _resolve(optimizer)
         given = {"lr": lr, "schedule": schedule, "batch_size": batch_size, "steps": steps}
         given = {key: value for key, value in given.items() if value is not None} | options
@@ -220,7 +219,8 @@ def _resolve(optimizer: Any) -> tuple[Callable[..., Optimizer], str]:
     parts = optimizer.__module__.split(".")
     for end in range(1, len(parts) + 1):
         home = ".".join(parts[:end])
-        if home != "__main__" and getattr(sys.modules.get(home), name, None) is optimizer:
+        exported = getattr(sys.modules.get(home), name, None) is optimizer
+        if exported and home != "__main__":
             return optimizer, f"{home}.{name}"
     return optimizer, name
 

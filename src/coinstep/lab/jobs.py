@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from .errors import LabError, blame, suggest
-from .seeds import seeded
+from .seeds import LOADING_SEED, seeded
 from .task import Task
 
 
@@ -21,7 +21,7 @@ def load_task(address: str) -> Task:
     if not colon or "/" in name or "\\" in name:
         place, name = address, "task"
     # Under a seed, so that data made or split at random is the same when the command is repeated.
-    with seeded(0), blame(f"can't load {address}"):
+    with seeded(LOADING_SEED), blame(f"can't load {address}"):
         module = _load(place)
         if not hasattr(module, name):
             tasks = [key for key, value in vars(module).items() if isinstance(value, Task)]

@@ -30,11 +30,12 @@ def is_library(module_name: str | None) -> bool:
     return not filename or is_library_file(filename)
 
 
-def is_beside_the_job(module_name: str) -> bool:
-    """Whether a module was imported from the current folder or from the script's."""
-    filename = getattr(sys.modules.get(module_name), "__file__", None)
-    if not filename or is_library(module_name):
+def belongs_to_the_job(module_name: str) -> bool:
+    """Whether a module is a loose file, or in a package in the current folder or the script's."""
+    package = sys.modules.get(module_name.partition(".")[0])
+    if module_name not in sys.modules or is_library(module_name) or module_name == "__main__":
         return False
-    path = Path(filename).resolve()
-    root = path.parents[module_name.count(".") + (path.stem == "__init__")]
-    return root in (Path.cwd(), Path(sys.path[0] or os.curdir).resolve())
+    homes = Path.cwd(), Path(sys.path[0] or os.curdir).resolve()
+    return all(
+        Path(folder).resolve().parent in homes for folder in getattr(package, "__path__", ())
+    )

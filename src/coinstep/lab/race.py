@@ -19,6 +19,7 @@ from .errors import LabError, one_line, require_count
 from .progress import showing_progress
 from .rehearsal import Rehearsal, rehearse
 from .report import RESULTS_FILE, Report
+from .seeds import FIRST_RUN_SEED
 from .standings import rank, stand
 from .store import RunStore
 from .sweep import Sweep
@@ -84,7 +85,7 @@ def compare(
 
     if race.waiting:
         if executor:
-            pool: Pool = Elsewhere(executor, race.pack(), remote)
+            pool: Pool = Elsewhere(executor, course, race.pack, remote)
         else:
             pool = _local_pool(race, jobs, local)
         with closing(pool), showing_progress(progress) as show:
@@ -164,7 +165,7 @@ class _Race:
             not self._missing[index] and (attempts := next(self._rounds[index], None)) is not None
         ):
             for rate, seed in attempts:
-                examples = self.rehearsal.examples(size * steps, seed)
+                examples = self.rehearsal.examples(size * steps, FIRST_RUN_SEED + seed)
                 key = Digest(self._identities[index].hex(), examples, rate, seed).hex()
                 if saved := self.store.get(key):
                     sweep.runs[rate, seed] = saved
@@ -218,6 +219,8 @@ def _result(future: Future[Run]) -> Run:
     try:
         return future.result()
     except BrokenExecutor:
-        return Run(status="failed", message="its process died: a crash, or too little memory")
+        return Run(
+            status="failed", message="its process died: a crash, or too many jobs for the memory"
+        )
     except Exception as error:
         return Run(status="failed", message=f"its worker failed: {one_line(error)}")

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .batches import Examples, to_device
 from .digest import Digest
 from .errors import LabError, blame
-from .seeds import seeded
+from .seeds import FIRST_RUN_SEED, VALIDATION_SEED, seeded
 from .task import Task
 from .training import batch_and_steps, held_out_batches, training_batches
 
@@ -68,11 +68,11 @@ def rehearse(task: Task, device: str) -> Rehearsal:
                 "see unequal batches. Draw from the global generators of torch, numpy or random."
             )
         _, held_out = task.split()
-        with seeded(0):
+        with seeded(VALIDATION_SEED):
             if not (isinstance(held_out, Examples) and held_out.in_memory):
                 for held_out_batch in held_out_batches(task):
                     identity.add(held_out_batch)
-    with seeded(0, device):
+    with seeded(FIRST_RUN_SEED, device):
         loss, activations = _try_a_step(task.on(device), model.to(device), batch, device)
     # Only now have the imports inside functions been made.
     identity.add(task.model, task.loss, dict(task.metrics), [*map(type, model.modules())])
@@ -82,6 +82,8 @@ def rehearse(task: Task, device: str) -> Rehearsal:
     weights = sum(
         w.nbytes * (COPIES_OF_WEIGHTS if w.requires_grad else 1) for w in model.parameters()
     )
+    del model
+    torch.cuda.empty_cache()  # The workers will need that memory.
     return Rehearsal(task, identity, weights + activations, notes)
 
 
@@ -100,7 +102,7 @@ def _independent_models(task: Task, notes: list[str]) -> tuple[Task, nn.Module]:
 
 
 def _build(task: Task) -> nn.Module:
-    with seeded(0):
+    with seeded(FIRST_RUN_SEED):
         return task.build()
 
 
@@ -116,8 +118,8 @@ def _addresses(model: nn.Module) -> set[int]:
 
 def _first_batch(task: Task) -> Any:
     size, _ = batch_and_steps(task)
-    with seeded(0):
-        return next(training_batches(task, size, 1, 0)[1])
+    with seeded(FIRST_RUN_SEED):
+        return next(training_batches(task, size, 1, FIRST_RUN_SEED)[1])
 
 
 def _try_a_step(task: Task, model: nn.Module, batch: Any, device: str) -> tuple[float, int]:

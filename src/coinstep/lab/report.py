@@ -99,9 +99,9 @@ class Report:
         yield from self.warnings
         for s in self.standings:
             if s.message:
-                yield f"{s.name} {'warned' if s.rank else s.status}: {s.message}"
+                yield f"{s.name}{'' if s.rank else ' ' + s.status}: {s.message}"
             if s.rank and s.sweep and s.lr in (s.sweep[0][0], s.sweep[-1][0]):
-                yield f"{s.name}: the best rate is at the edge of those tried, so may not be found."
+                yield f"{s.name}: its best rate is at the edge of those tried."
         if self.seeds == 1:
             yield "One seed can't show how much of a difference is chance."
         if self.runs_reused:

@@ -8,6 +8,12 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+# Far from each other and from the seeds that people type. With one seed for two jobs, a student
+# would start from its teacher's weights, and generated held-out data would be the training data.
+LOADING_SEED = 1_705_077_950
+VALIDATION_SEED = LOADING_SEED + 1
+FIRST_RUN_SEED = LOADING_SEED + 2
+
 # The generators belong to the process, so threads that share one must take turns.
 _TURN = threading.RLock()
 

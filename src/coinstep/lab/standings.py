@@ -49,11 +49,13 @@ def stand(contender: Contender, sweep: Sweep, batch_size: int, steps: int) -> St
     losses = [run.loss for run in runs]
     worst = max(runs, key=lambda run: (run.status != "finished", bool(run.message)))
     finished = worst.status == "finished"
+    # Unlike a rate that diverged, one that failed might have been the best.
+    gaps = [f"lr={rate} failed: {r.message}" for rate, r in tried.items() if r.status == "failed"]
     metrics = worst.metrics if finished else {}
     return Standing(
         name=contender.name,
         status=worst.status,
-        message=worst.message,
+        message=gaps[0] if finished and gaps else worst.message,
         loss=statistics.fmean(losses),
         spread=statistics.stdev(losses) if finished and len(runs) > 1 else math.nan,
         metrics={name: sum(run.metrics[name] for run in runs) / len(runs) for name in metrics},

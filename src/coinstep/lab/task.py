@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -87,8 +88,16 @@ class Task:
         of_loader = self.data.batch_size if isinstance(self.data, DataLoader) else None
         return self.batch_size or of_loader or DEFAULT_BATCH_SIZE
 
+    def __getstate__(self) -> dict[str, Any]:
+        # Pickle would store the data a second time for the views that the split holds.
+        return {key: value for key, value in vars(self).items() if key != "_split"}
+
     def split(self) -> tuple[Examples | Stream, Examples | Stream]:
         """The training data and the held-out data."""
+        return self._split
+
+    @cached_property
+    def _split(self) -> tuple[Examples | Stream, Examples | Stream]:
         data = source("data", self.data, self.piece)
         if isinstance(data, Stream) and self.batch_size not in (None, data.loader.batch_size):
             raise LabError("this DataLoader makes its own batches, so leave batch_size out")

@@ -18,7 +18,7 @@ from coinstep.schedules import Scheduler
 
 from .batches import Batch, Examples, Stream, count, to_device
 from .errors import LabError
-from .seeds import seeded
+from .seeds import VALIDATION_SEED, seeded
 from .task import Task
 
 BatchSize = int | Literal["full"] | None
@@ -132,7 +132,7 @@ class _Trainer:
         self.task, self.device = task, device
         self.model = task.build().to(device)
         self.weights = [weight for weight in self.model.parameters() if weight.requires_grad]
-        self.optimizer = optimizer(self.weights)
+        self.optimizer: Any = optimizer(self.weights)
         self.scheduler = Scheduler(self.optimizer, schedule) if schedule else None
         closure = inspect.signature(self.optimizer.step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
@@ -170,13 +170,13 @@ class _Trainer:
     def _step(self, batches: Iterator[Batch], shares: list[float]) -> Tensor:
         if self.needs_closure:
             pieces = list(islice(batches, len(shares)))
-            loss = self.optimizer.step(lambda: self._gradient(iter(pieces), shares))  # type: ignore[arg-type, return-value]
+            loss = self.optimizer.step(lambda: self._gradient(iter(pieces), shares))
         else:
             loss = self._gradient(batches, shares)
             self.optimizer.step()
         if self.scheduler:
             self.scheduler.step()
-        return loss  # type: ignore[return-value]
+        return loss
 
     def _gradient(self, batches: Iterator[Batch], shares: list[float]) -> Tensor:
         self.optimizer.zero_grad()
@@ -203,7 +203,7 @@ class _Trainer:
         # the same each time, so the score neither varies by chance nor disturbs the training.
         self._set_training(False)
         total, seen, metrics = 0.0, 0, dict.fromkeys(self.task.metrics, 0.0)
-        with seeded(0, self.device):
+        with seeded(VALIDATION_SEED, self.device):
             for batch in held_out_batches(self.task):
                 loss, output, target = self._forward(batch)
                 examples = count(batch)

@@ -12,8 +12,8 @@ import torch
 
 from .contenders import Contender
 from .errors import located, one_line
-from .origins import is_beside_the_job
-from .seeds import seeded
+from .origins import belongs_to_the_job
+from .seeds import FIRST_RUN_SEED, seeded
 from .task import Task
 from .training import Run, batch_and_steps, train
 
@@ -50,7 +50,7 @@ class Course:
                         weights, **contender.arguments(trial.rate, steps)
                     ),
                     contender.curve(steps),
-                    trial.seed,
+                    FIRST_RUN_SEED + trial.seed,
                     batch_size=contender.batch_size,
                     steps=steps,
                     device=device,
@@ -65,12 +65,12 @@ class Course:
     def pack(self, modules: Iterable[str]) -> bytes:
         """Pickle the course, with the settings of torch that a job's script may have changed.
 
-        Code from beside the job travels whole. Another machine can't import it, and a new import
+        The job's own code travels whole. Another machine can't import it, and a new import
         here would miss what the script has set in it.
         """
         content = self, torch.get_default_dtype(), torch.get_float32_matmul_precision()
         names = (
-            set(filter(is_beside_the_job, modules)) - cloudpickle.list_registry_pickle_by_value()
+            set(filter(belongs_to_the_job, modules)) - cloudpickle.list_registry_pickle_by_value()
         )
         for name in names:
             cloudpickle.register_pickle_by_value(sys.modules[name])

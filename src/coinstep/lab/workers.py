@@ -7,8 +7,9 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Sequence
-from concurrent.futures import BrokenExecutor, Executor, Future
+from collections.abc import Callable, Sequence
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
+from functools import partial
 from itertools import cycle, islice
 
 import loky
@@ -21,6 +22,8 @@ from .trials import Course, Trial, unpack
 
 # What Python, torch and Numba take in each process before it trains anything.
 BYTES_PER_WORKER = 500 * 2**20
+# Each trial that an executor holds has its own copy of the task.
+MOST_BYTES_SUBMITTED = 4 * 2**30
 
 
 class InProcess:
@@ -43,14 +46,21 @@ class InProcess:
 class Elsewhere:
     """The user's executor, which stays theirs to shut down."""
 
-    capacity = sys.maxsize
-
-    def __init__(self, executor: Executor, packed: bytes, device: str | None) -> None:
-        self._executor, self._packed, self._device = executor, packed, device
+    def __init__(
+        self, executor: Executor, course: Course, pack: Callable[[], bytes], device: str | None
+    ) -> None:
+        self._executor = executor
         self._futures: list[Future[Run]] = []
+        if isinstance(executor, ThreadPoolExecutor):
+            self._work = partial(course.run, device=device or find_devices(None)[0])
+            self.capacity = sys.maxsize
+        else:
+            packed = pack()
+            self._work = partial(_run_packed, packed, device=device)
+            self.capacity = max(2, MOST_BYTES_SUBMITTED // len(packed))
 
     def submit(self, trial: Trial) -> Future[Run]:
-        self._futures.append(self._executor.submit(_run_packed, self._packed, trial, self._device))
+        self._futures.append(self._executor.submit(self._work, trial))
         return self._futures[-1]
 
     def close(self) -> None:
