@@ -27,11 +27,11 @@ from coinstep.lab.mnist import download_mnist, load_mnist
 BATCH_SIZE = 100
 # The rivals' rates are those of the replication at github.com/anandsaha/nips.cocob.pytorch.
 RUNS = {
-    "mlp-COCOB": lambda weights: coinstep.COCOB(weights),
+    "mlp-COCOB": coinstep.COCOB,
     "mlp-Adam": partial(torch.optim.Adam, lr=1e-4, fused=True),
     "mlp-Adagrad": partial(torch.optim.Adagrad, lr=7.5e-3, fused=True),
     "mlp-RMSprop": partial(torch.optim.RMSprop, lr=1e-3),
-    "cnn-COCOB": lambda weights: coinstep.COCOB(weights),
+    "cnn-COCOB": coinstep.COCOB,
 }
 # The highest training loss and test error that count. For the CNN that is the published 0.84%
 # plus two standard errors of a rate measured on 10,000 digits.

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from coinstep.lab import Task
+import coinstep
 
 x = torch.rand(5000, 2) * 6 - 3
 y = x[:, :1].sin() * x[:, 1:].cos() + 0.05 * torch.randn(5000, 1)
@@ -15,4 +15,4 @@ def model():
     )
 
 
-task = Task(model, data=(x, y), loss=nn.functional.mse_loss, steps=500, batch_size=64)
+task = coinstep.Task(model, data=(x, y), loss=nn.functional.mse_loss, steps=500, batch_size=64)

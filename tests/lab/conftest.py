@@ -77,7 +77,7 @@ def job():
     return textwrap.dedent("""
         import torch
         from torch import nn
-        from coinstep.lab import Task
+        from coinstep import Task
 
         x = torch.randn(100, 3)
         y = x.sum(1, keepdim=True)

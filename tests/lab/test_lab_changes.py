@@ -39,7 +39,7 @@ FILES = {
     """,
     "my_task.py": """
         import pathlib, torch
-        from coinstep.lab import Task
+        from coinstep import Task
 
         x = torch.randn(40, 3)
         x[37, 1] = 0.25

@@ -19,6 +19,7 @@ def test_with_no_task_the_classics_race_on_mnist(command, race):
     assert len(standings) == 19
     assert all(name in output and s.status == "finished" for name, s in standings.items())
     sizes = [standings[name].batch_size for name in ("full-batch GD", "single-sample SGD", "Auto")]
+    assert "took 300 steps of 1 example." in output
     assert sizes == [5000, 1, 50]
     assert standings["Adam"].metrics["error"] < 0.6
 

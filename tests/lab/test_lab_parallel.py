@@ -21,7 +21,7 @@ from coinstep.lab.jobs import load_task
 AWKWARD_JOB = """
     import torch
     import settings
-    from coinstep.lab import Task
+    from coinstep import Task
 
     torch.set_default_dtype(torch.float64)
     settings.WIDTH = 5

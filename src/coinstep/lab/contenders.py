@@ -119,6 +119,8 @@ class Contender:
             modules.add("coinstep")
             lines.append(f"scheduler = coinstep.Scheduler(optimizer, {spell(curve)})")
             lines.append("# Call scheduler.step() after each optimizer.step().")
+        if self.batch_size:
+            lines.append(f"# Train for {steps} steps, with a batch size of {self.batch_size!r}.")
         if self._is_schedule_free:
             lines.append("optimizer.train()  # and optimizer.eval() before you evaluate or save")
         return "\n".join([f"import {module}" for module in sorted(modules)] + lines)

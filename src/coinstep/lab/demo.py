@@ -15,7 +15,7 @@ LEAST_EXAMPLES = 10_000
 CLASSICS: dict[str, tuple[str, dict[str, Any]]] = {
     "COCOB": ("COCOB", {}),
     "full-batch GD": ("SGD", {"batch_size": "full"}),
-    "single-sample SGD": ("SGD", {"batch_size": 1, "lr": [0.003, 0.01, 0.03, 0.1]}),
+    "single-sample SGD": ("SGD", {"batch_size": 1}),
     "mini-batch SGD": ("SGD", {}),
     "momentum": ("SGD", {"momentum": 0.9}),
     "Nesterov": ("SGD", {"momentum": 0.9, "nesterov": True}),

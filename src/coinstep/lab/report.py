@@ -66,15 +66,13 @@ class Report:
         return render(self)
 
     def summary(self) -> str:
-        seeds = "1 seed" if self.seeds == 1 else f"{self.seeds} seeds"
-        return (
-            f"{printable(self.task)}: {self.steps:,} steps of {self.batch_size} examples, {seeds}"
-        )
+        length = _length(self.steps, self.batch_size)
+        return f"{printable(self.task)}: {length}, {_counted(self.seeds, 'seed')}"
 
     def verdict(self) -> str:
         names = [standing.name for standing in self.winners]
         if len(names) > 1:
-            return f"A tie for first place: {', '.join(names[:-1])} and {names[-1]}."
+            return f"A tie for first place: {_listed(names)}."
         return f"{names[0]} wins." if names else "No contender finished."
 
     def cells(self) -> list[list[str]]:
@@ -90,7 +88,7 @@ class Report:
                     f"{s.loss:#.4g}{spread}" if s.rank else s.status,
                     *(f"{s.metrics[name]:#.3g}" if s.rank else "" for name in metrics),
                     "-" if s.lr is None or not s.rank else f"{s.lr:g}",
-                    f"{s.cost_runs} run{'s' * (s.cost_runs > 1)}, {_duration(s.cost_seconds)}",
+                    f"{_counted(s.cost_runs, 'run')}, {_duration(s.cost_seconds)}",
                 ]
             )
         return rows
@@ -102,6 +100,10 @@ class Report:
                 yield f"{s.name}{'' if s.rank else ' ' + s.status}: {s.message}"
             if s.rank and s.sweep and s.lr in (s.sweep[0][0], s.sweep[-1][0]):
                 yield f"{s.name}: its best rate is at the edge of those tried."
+        for shape in sorted({(s.steps, s.batch_size) for s in self.standings}):
+            if shape != (self.steps, self.batch_size):
+                names = [s.name for s in self.standings if (s.steps, s.batch_size) == shape]
+                yield f"{_listed(names)} took {_length(*shape)}."
         if self.seeds == 1:
             yield "One seed can't show how much of a difference is chance."
         if self.runs_reused:
@@ -130,6 +132,18 @@ class Report:
         # A frame keeps the page's styles and the notebook's apart.
         page = html.escape(self.html())
         return f'<iframe srcdoc="{page}" style="width: 100%; height: 900px; border: 0"></iframe>'
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _length(steps: int, batch_size: int) -> str:
+    return f"{_counted(steps, 'step')} of {_counted(batch_size, 'example')}"
+
+
+def _listed(names: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def _duration(seconds: float) -> str:
