@@ -7,7 +7,11 @@ from ._engine import executors
 from .optimizers.adagrad import Adagrad
 from .optimizers.adam import Adam, AdamW
 from .optimizers.cocob import COCOB
+from .optimizers.kt import KT
+from .optimizers.muon import Muon
+from .optimizers.prodigy import Prodigy
 from .optimizers.rmsprop import RMSprop
+from .optimizers.schedule_free import ScheduleFreeAdamW
 from .optimizers.sgd import SGD
 from .schedules import CosineDecay, Scheduler
 
@@ -16,13 +20,17 @@ if TYPE_CHECKING:
 
 __all__ = [
     "COCOB",
+    "KT",
     "SGD",
     "Adagrad",
     "Adam",
     "AdamW",
     "Contender",
     "CosineDecay",
+    "Muon",
+    "Prodigy",
     "RMSprop",
+    "ScheduleFreeAdamW",
     "Scheduler",
     "Task",
     "compare",

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from .._engine import Scalar, move, on_host
-from .batch import Batch
 from .optimizer import Optimizer, ParamsT
 
 SPIKE = 300.0
@@ -59,17 +58,6 @@ class FreeOptimizer(Optimizer):
     def skipped_steps(self) -> int:
         """How many steps were voided for a gradient that was not finite or far too large."""
         return int(self._ledger().read().skipped)
-
-    @staticmethod
-    def _playing(batches: list[Batch]) -> list[Batch]:
-        """A group at lr=0 can't move, so it must not learn from standing still either."""
-        return [batch for batch in batches if isinstance(batch.lr, Tensor) or batch.lr > 0]
-
-    @staticmethod
-    def _gate(batch: Batch, sound: Scalar) -> Scalar:
-        """`sound`, for the batch's passes: also closed if its rate is a tensor that holds zero."""
-        sound = move(sound, batch.device)
-        return sound * (batch.lr > 0) if isinstance(batch.lr, Tensor) else sound
 
     def _total(self, sums: list[list[Scalar]]) -> list[Scalar]:
         """Adds up each term over the batches, on the ledger's device."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from torch.utils.hooks import RemovableHandle
 
-from .._engine import COUNTER, NARROW, choose, on_host, requested, widest_float
+from .._engine import COUNTER, NARROW, Scalar, choose, move, on_host, requested, widest_float
 from . import checkpoints
 from .backward import BackwardStepping
 from .batch import Batch
@@ -32,6 +32,8 @@ class Optimizer(torch.optim.Optimizer):
 
     _ranges: ClassVar[Mapping[str, Check]] = {}
     """Checks for the options that `options.COMMON` lacks."""
+    _model_wide: ClassVar[tuple[str, ...]] = ()
+    """Options that all groups must agree on."""
     _like_torch: ClassVar[bool] = False
     """Whether state takes no more room than in torch.optim, even for bfloat16 weights."""
     _optional_state: ClassVar[tuple[str, ...]] = ()
@@ -97,6 +99,19 @@ class Optimizer(torch.optim.Optimizer):
                 slots[key] = Slot(widest_float(param.device), (len(start),))
         return slots
 
+    # What a subclass can call.
+
+    @staticmethod
+    def _playing(batches: list[Batch]) -> list[Batch]:
+        """A group at lr=0 can't move, so it must not learn from standing still either."""
+        return [batch for batch in batches if isinstance(batch.lr, Tensor) or batch.lr > 0]
+
+    @staticmethod
+    def _gate(batch: Batch, sound: Scalar = True) -> Scalar:
+        """`sound`, for the batch's passes: also closed if its rate is a tensor that holds zero."""
+        sound = move(sound, batch.device)
+        return sound * (batch.lr > 0) if isinstance(batch.lr, Tensor) else sound
+
     # What callers use.
 
     @torch._disable_dynamo  # torch.compiler.disable would import the compiler along with coinstep.
@@ -139,7 +154,13 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
-            self._check_group({**self.defaults, **param_group})
+            group = {**self.defaults, **param_group}
+            self._check_group(group)
+            for name in self._model_wide if self.param_groups else ():
+                if group[name] != (first := self.param_groups[0][name]):
+                    raise ValueError(
+                        f"{name} must be the same in all groups; got {first!r} and {group[name]!r}"
+                    )
             if misplaced := param_group.keys() & {"compact", "executor"}:
                 raise ValueError(f"{misplaced.pop()} is for the whole optimizer, not for one group")
         super().add_param_group(param_group)

@@ -2,7 +2,7 @@
 
 from .dispatch import Choice, choose, executors, requested
 from .rounding import NARROW
-from .scalars import Scalar, move, on_host, ops_for, unpack, widest_float
+from .scalars import TINY, Scalar, move, on_host, ops_for, unpack, widest_float
 from .table import FLOATS, Table, same_order
 from .trace import COUNTER, Rule
 
@@ -10,6 +10,7 @@ __all__ = [
     "COUNTER",
     "FLOATS",
     "NARROW",
+    "TINY",
     "Choice",
     "Rule",
     "Scalar",

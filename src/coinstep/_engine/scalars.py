@@ -13,6 +13,9 @@ import torch
 Scalar = Any
 """A Python float or bool, or a 0-d tensor on an accelerator."""
 
+TINY = 1e-36
+"""Keeps a divisor from being zero, in float32 too."""
+
 
 class FloatOps:
     abs = staticmethod(abs)

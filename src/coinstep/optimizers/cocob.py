@@ -11,11 +11,10 @@ from torch import Tensor
 from .._base import Batch, FreeOptimizer, Group, ParamsT, squares, unless_zero
 from .._base.options import NON_NEGATIVE
 from .._base.sharding import largest_magnitude
-from .._engine import Scalar, move
+from .._engine import TINY, Scalar, move
 from ._gradient import gradient
 
 STATE = ("largest_gradient", "gradient_sum", "reward", "outcome_sum")
-TINY = 1e-30
 
 
 def fraction(ops: Any, x: Any, largest: Any, alpha: Any) -> Any:

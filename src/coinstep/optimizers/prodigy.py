@@ -1,0 +1,215 @@
+"""Prodigy (Mishchenko and Defazio 2023, arXiv 2306.06101)."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from .._base import Batch, FreeOptimizer, Group, ParamsT, Slot, squares, unless_zero
+from .._base.options import POSITIVE, Range, optional, whole
+from .._base.sample import Sample, sample_slot
+from .._base.sharding import add_over
+from .._engine import TINY, Scalar
+from ._gradient import gradient
+
+
+def estimate(ops: Any, x: Any, *, beta3: Any, gain: Any, coupled: Any) -> tuple[Any, ...]:
+    grad = gradient(x, coupled)
+    return x.grad * x.grad, -grad * x.moved, ops.abs(beta3 * x.s + gain * grad)
+
+
+def remember(ops: Any, x: Any, *, beta3: Any, gain: Any, coupled: Any) -> None:
+    x.s = beta3 * x.s + gain * gradient(x, coupled)
+    x.moved = x.moved + x.move
+
+
+def prodigy(
+    ops: Any,
+    x: Any,
+    *,
+    d: Any,
+    rate: Any,
+    beta1: Any,
+    beta2: Any,
+    beta3: Any,
+    gain: Any,
+    eps: Any,
+    coupled: Any,
+    decoupled: Any,
+    sampled: bool,
+) -> None:
+    grad = gradient(x, coupled)
+    direction = scaled = d * grad
+    if beta1 is not None:
+        x.exp_avg = direction = beta1 * x.exp_avg + (1 - beta1) * scaled
+    x.exp_avg_sq = beta2 * x.exp_avg_sq + (1 - beta2) * (scaled * scaled)
+    direction = direction / (ops.sqrt(x.exp_avg_sq) + eps)
+    if decoupled is not None:
+        direction = direction + decoupled * x.weight
+    x.weight = x.weight - rate * direction
+    if not sampled:
+        x.s = beta3 * x.s + gain * grad
+        x.moved = x.moved - rate * direction
+
+
+class Prodigy(FreeOptimizer):
+    """A drop-in for `prodigyopt.Prodigy`: Adam, with a step size d that it estimates.
+
+    With γ for `lr` and Δ for `moved`, the sum of its own moves::
+
+        m ← β₁m + (1 − β₁)dg            v ← β₂v + (1 − β₂)d²g²
+        r ← β₃r − γd²⟨g, Δ⟩             s ← β₃s + γd²g
+        w ← w − γd·m / (√v + d·eps)     d ← max(d, d_coef · r / ‖s‖₁)
+
+    Groups may have different rates. `fsdp_in_use` is for shards that are plain tensors; DTensors
+    need no option. `slice_p` keeps s and Δ for one weight in every `slice_p`.
+
+    >>> import coinstep, torch
+    >>> weight = torch.tensor([1.0], requires_grad=True)
+    >>> optimizer = coinstep.Prodigy([weight])
+    >>> for _ in range(300):
+    ...     optimizer.zero_grad()
+    ...     (weight - 5).square().sum().backward()
+    ...     optimizer.step()
+    >>> round(weight.item(), 2), optimizer.step_sizes()[0] > 0.01
+    (5.0, True)
+    """
+
+    _ranges: ClassVar = {
+        "beta3": optional(Range("[", 0, 1, "]")),
+        "eps": POSITIVE,
+        "d0": POSITIVE,
+        "d_coef": POSITIVE,
+        "growth_rate": Range("[", 1, math.inf, "]"),
+        "slice_p": whole(1),
+    }
+    _model_wide = ("beta3", "d0", "d_coef", "growth_rate", "use_bias_correction", "fsdp_in_use")
+    _optional_state = ("exp_avg",)
+    _shared_start: ClassVar = {
+        **FreeOptimizer._shared_start,
+        **{"d": 0.0, "d_max": 0.0, "numerator": 0.0, "k": 0.0},
+    }
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1.0,
+        betas: tuple[float, float] = (0.9, 0.999),
+        beta3: float | None = None,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        decouple: bool = True,
+        use_bias_correction: bool = False,
+        safeguard_warmup: bool = False,
+        d0: float = 1e-6,
+        d_coef: float = 1.0,
+        growth_rate: float = math.inf,
+        fsdp_in_use: bool = False,
+        slice_p: int = 1,
+        *,
+        compact: bool = False,
+        executor: str | None = None,
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            betas=betas,
+            beta3=beta3,
+            eps=eps,
+            weight_decay=weight_decay,
+            decouple=decouple,
+            use_bias_correction=use_bias_correction,
+            safeguard_warmup=safeguard_warmup,
+            d0=d0,
+            d_coef=d_coef,
+            growth_rate=growth_rate,
+            fsdp_in_use=fsdp_in_use,
+            slice_p=slice_p,
+            # Copies from the ledger, where training scripts for prodigyopt look for them.
+            d=d0,
+            k=0,
+        )
+        super().__init__(params, defaults, compact, executor)
+
+    def step_sizes(self) -> list[float]:
+        """γd for each group."""
+        d = max(float(self._ledger().read().d), self.param_groups[0]["d0"])
+        return [d * float(group["lr"]) for group in self.param_groups]
+
+    def _buffers(self, group: Group, param: Tensor) -> tuple[str, ...]:
+        momentum = ("exp_avg",) if group["betas"][0] > 0 else ()
+        return (*momentum, "exp_avg_sq", *(("s", "moved") if group["slice_p"] == 1 else ()))
+
+    def _slots(self, group: Group, param: Tensor) -> dict[str, Slot]:
+        slots = super()._slots(group, param)
+        if group["slice_p"] > 1:
+            slots["s"] = slots["moved"] = sample_slot(param, slots["exp_avg_sq"], group["slice_p"])
+        return slots
+
+    def _update(self, batches: list[Batch]) -> None:
+        if not (batches := self._playing(batches)):
+            return
+        ledger, options = self._ledger(), self.param_groups[0]
+        ops, shared = ledger.ops, ledger.read()
+        (beta1, beta2), d0, t = options["betas"], options["d0"], shared.k + 1
+        beta3 = math.sqrt(beta2) if options["beta3"] is None else options["beta3"]
+        d = ops.maximum(shared.d, d0)
+        unit = d * (1 - beta2**t) ** 0.5 / (1 - beta1**t) if options["use_bias_correction"] else d
+
+        passes, sums = [], []
+        for batch in batches:
+            group, rate = batch.group, unit * batch.lr
+            decay = unless_zero(group["weight_decay"])
+            history = {
+                "beta3": beta3,
+                "gain": d / d0 * (d if group["safeguard_warmup"] else rate),
+                "coupled": None if group["decouple"] else decay,
+            }
+            sample = Sample(batch, group["slice_p"], "s", "moved") if group["slice_p"] > 1 else None
+            grads, progress, norm = (sample or batch).run(estimate, **history)
+            grads = batch.run(squares)[0] if sample else grads
+            sums.append([grads, d / d0 * rate * progress, norm])
+            passes.append((batch, sample, rate, decay, history))
+        totals = self._total(sums)
+        if options["fsdp_in_use"] and not any(batch.peers for batch in batches):
+            totals = add_over([torch.distributed.group.WORLD], totals, ledger.device)
+        sound = self._estimate_d(ops, shared, d, beta3, *totals)
+        ledger.write(shared)
+
+        eps_scale = ops.maximum(shared.d, d0) * self._eps_scale(ops, shared.peak)
+        for batch, sample, rate, decay, history in passes:
+            group, gate = batch.group, self._gate(batch, sound)
+            batch.run(
+                prodigy,
+                gate=gate,
+                d=d,
+                rate=rate,
+                beta1=unless_zero(group["betas"][0]),
+                beta2=group["betas"][1],
+                eps=group["eps"] * eps_scale,
+                decoupled=decay if group["decouple"] else None,
+                sampled=sample is not None,
+                **history,
+            )
+            if sample:
+                sample.note_moves()
+                sample.run(remember, gate=gate, **history)
+        for group in self.param_groups:
+            group["d"], group["k"] = ops.maximum(shared.d, d0), shared.k
+
+    def _estimate_d(
+        self, ops: Any, shared: Any, d: Scalar, beta3: float, *totals: Scalar
+    ) -> Scalar:
+        grads, progress, norm = totals
+        options = self.param_groups[0]
+        sound = self._screen(ops, shared, ops.sqrt(grads))
+        numerator = beta3 * shared.numerator + progress
+        d_hat = ops.where(norm > 0, options["d_coef"] * numerator / (norm + TINY), 0.0)
+        d_max = ops.maximum(ops.maximum(shared.d_max, d), d_hat)
+        # The first rise from d0 is free of the limit on growth.
+        d = ops.where(d == options["d0"], d_max, ops.minimum(d_max, d * options["growth_rate"]))
+        for name, new in dict(d=d, d_max=d_max, numerator=numerator, k=shared.k + 1).items():
+            setattr(shared, name, ops.where(sound, new, getattr(shared, name)))
+        return sound

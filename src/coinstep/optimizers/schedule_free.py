@@ -1,0 +1,150 @@
+"""Schedule-Free AdamW (Defazio and others 2024, arXiv 2405.15682)."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from .._base import Batch, Group, Optimizer, ParamsT, unless_zero
+from .._base.ledger import Ledger
+from .._base.options import FINITE, NON_NEGATIVE, POSITIVE
+from .._engine import TINY, move
+
+
+def schedule_free(
+    ops: Any,
+    x: Any,
+    *,
+    lr: Any,
+    beta1: Any,
+    beta2: Any,
+    eps: Any,
+    weight_decay: Any,
+    k: Any,
+    share: Any,
+) -> None:
+    x.exp_avg_sq = beta2 * x.exp_avg_sq + (1 - beta2) * (x.grad * x.grad)
+    direction = x.grad / (ops.sqrt(x.exp_avg_sq) * (1 / ops.sqrt(1 - beta2**k)) + eps)
+    if weight_decay is not None:
+        direction = direction + weight_decay * x.weight
+    x.weight = x.weight + share * x.lead + lr * (beta1 * (1 - share) - 1) * direction
+    x.lead = (x.lead - lr * beta1 * direction) * (1 - share)
+
+
+class ScheduleFreeAdamW(Optimizer):
+    """A drop-in for `schedulefree.AdamWScheduleFree`: averaging in place of a decaying rate.
+
+    z takes Adam's steps u without momentum, x averages the z, and gradients are taken at y::
+
+        z ← z − lr·u        x ← (1 − c)x + cz        y = (1 − β₁)z + β₁x
+
+    c is this step's share of the weights kʳ·lr_maxᵖ, with p for `weight_lr_power`. The model holds
+    y while it trains: call `eval()` to put x there before you validate or save it, and `train()`
+    to go on. The state holds z − y, as `lead`.
+
+    >>> import coinstep, torch
+    >>> weight = torch.tensor([1.0], requires_grad=True)
+    >>> optimizer = coinstep.ScheduleFreeAdamW([weight], lr=0.5)
+    >>> for _ in range(300):
+    ...     optimizer.zero_grad()
+    ...     (weight - 5).square().sum().backward()
+    ...     optimizer.step()
+    >>> optimizer.eval()
+    >>> round(weight.item(), 2)
+    5.0
+    """
+
+    _ranges: ClassVar = {"warmup_steps": NON_NEGATIVE, "r": FINITE, "weight_lr_power": NON_NEGATIVE}
+    _group_start: ClassVar = {"k": 0.0, "lr_max": 0.0, "weight_sum": 0.0}
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 0.0025,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        warmup_steps: int = 0,
+        r: float = 0.0,
+        weight_lr_power: float = 2.0,
+        foreach: bool | None = True,
+        *,
+        compact: bool = False,
+        executor: str | None = None,
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            warmup_steps=warmup_steps,
+            r=r,
+            weight_lr_power=weight_lr_power,
+            foreach=foreach,
+            train_mode=True,
+            scheduled_lr=0.0,
+        )
+        super().__init__(params, defaults, compact, executor)
+
+    def train(self) -> None:
+        """Put the point that trains, y, in the model."""
+        self._switch(training=True)
+
+    def eval(self) -> None:
+        """Put the averaged weights, x, in the model."""
+        self._switch(training=False)
+
+    @torch.no_grad()
+    def _switch(self, *, training: bool) -> None:
+        for group in self.param_groups:
+            if group["train_mode"] != training:
+                towards_y = 1 / group["betas"][0] - 1
+                for param in group["params"]:
+                    if state := self.state.get(param):
+                        lead = state["lead"].to(param.device)
+                        param.add_(lead, alpha=towards_y if training else -towards_y)
+                group["train_mode"] = training
+
+    def _check_group(self, group: Group) -> None:
+        super()._check_group(group)
+        POSITIVE("betas[0]", group["betas"][0])
+
+    def _buffers(self, group: Group, param: Tensor) -> tuple[str, ...]:
+        return ("lead", "exp_avg_sq")
+
+    def _forget(self) -> None:
+        super()._forget()
+        self._next: dict[Ledger, Any] = {}
+
+    def _update(self, batches: list[Batch]) -> None:
+        batches = self._playing(batches)
+        if not all(batch.group["train_mode"] for batch in batches):
+            raise RuntimeError("the model holds the averaged weights: call optimizer.train() first")
+        for batch in batches:
+            group, ledger = batch.group, self._ledger(batch.group)
+            ops, held, lr = ledger.ops, ledger.read(), move(batch.lr, ledger.device)
+            k = held.k + 1
+            lr = group["scheduled_lr"] = lr * ops.minimum(k / max(group["warmup_steps"], 1), 1.0)
+            held.lr_max = ops.maximum(held.lr_max, lr)
+            weight = k ** group["r"] * held.lr_max ** group["weight_lr_power"]
+            held.weight_sum = held.weight_sum + ops.where(lr > 0, weight, 0.0)
+            held.k = ops.where(lr > 0, k, held.k)
+            self._next[ledger] = held
+            batch.run(
+                schedule_free,
+                gate=self._gate(batch),
+                lr=lr,
+                beta1=group["betas"][0],
+                beta2=group["betas"][1],
+                eps=group["eps"],
+                weight_decay=unless_zero(group["weight_decay"]),
+                k=k,
+                share=weight / (held.weight_sum + TINY),
+            )
+
+    def _settle(self) -> None:
+        for ledger, held in self._next.items():
+            ledger.write(held)
+        self._next.clear()
