@@ -25,7 +25,7 @@ _LATER_OPTIONS = {
 def read(
     optimizer: Optimizer, saved: dict[str, Any]
 ) -> tuple[list[Group], dict[Tensor, dict[str, Any]]]:
-    """The saved groups, and a copy of the saved state that is ready for this optimizer's weights."""
+    """The saved groups, and a copy of the saved state that fits this optimizer's weights."""
     version = saved.get(FORMAT_KEY, FORMAT)
     if version != FORMAT:
         raise ValueError(

@@ -1,12 +1,7 @@
-"""What the learning-rate-free optimizers share: above all, a guard against bad batches.
-
-They take their step size from the history of gradients, so one wild gradient would mislead them
-for the rest of the run. The guard voids such a step.
-"""
+"""What the learning-rate-free optimizers share."""
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -14,17 +9,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .._engine import Scalar, move, on_host
+from .._engine import Scalar, capturing, move
+from . import guard
 from .optimizer import Optimizer, ParamsT
 
-SPIKE = 300.0
-"""A gradient is wild if its norm is this many times the recent ones, and twice any so far."""
-MEMORY = 0.8
-"""What is left of the recent norm after a step."""
-RELENT = 10.0
-"""Each wild gradient raises the limit by this, so that a lasting change of scale gets through."""
-ORDINARY_NORM = 0.01
-"""Below this gradient norm, `eps` shrinks with the gradients."""
 SUSPICIOUS_LR = 0.05
 
 
@@ -37,7 +25,7 @@ class FreeOptimizer(Optimizer):
 
     needs_learning_rate = False
     _steps_in_backward = False
-    _shared_start: ClassVar[Mapping[str, float]] = {"peak": 0.0, "recent": 0.0, "skipped": 0.0}
+    _shared_start: ClassVar[Mapping[str, float]] = guard.START
 
     _warned = False
     _polls = 0
@@ -66,42 +54,27 @@ class FreeOptimizer(Optimizer):
         device = self._ledger().device
         return [sum(move(part, device) for part in term) for term in zip(*sums, strict=True)]
 
-    @staticmethod
-    def _is_sound(ops: Any, shared: Any, norm: Scalar) -> Scalar:
-        """Whether to take a step on gradients of this norm. Not if they are all zero."""
-        limit = ops.maximum(SPIKE * shared.recent, 2 * shared.peak)
-        return (norm > 0) & (norm < ops.where(shared.peak > 0, limit, math.inf))
+    _is_sound = staticmethod(guard.is_sound)
+    _eps_scale = staticmethod(guard.eps_scale)
 
     def _screen(self, ops: Any, shared: Any, norm: Scalar) -> Scalar:
-        """Judge a step's gradient norm, and note it in `shared`, which the caller writes back."""
-        sound = self._is_sound(ops, shared, norm)
-        floor = ops.maximum(shared.recent, 2 * shared.peak / SPIKE)
-        after_void = ops.where((norm > 0) & (norm < math.inf), RELENT * floor, shared.recent)
-        shared.recent = ops.where(sound, ops.maximum(MEMORY * shared.recent, norm), after_void)
-        shared.peak = ops.where(sound, ops.maximum(shared.peak, norm), shared.peak)
-        shared.skipped, before = (
-            shared.skipped + ops.where(sound | (norm == 0), 0, 1),
-            shared.skipped,
-        )
+        """Whether to take this step. The caller writes `shared` back to the ledger."""
+        before = shared.skipped
+        sound = guard.screen(ops, shared, norm)
         if not self._warned and self._has_skipped(shared.skipped, before):
             self._warned = True
             warnings.warn(
                 f"{type(self).__name__} skipped a step whose gradient was not finite, or over "
-                f"{SPIKE:g} times the recent ones. It will skip others silently, and count them "
+                f"{guard.SPIKE:g} times the recent ones. It will skip others silently, and count them "
                 "in optimizer.skipped_steps",
                 stacklevel=2,
             )
         return sound
 
-    @staticmethod
-    def _eps_scale(ops: Any, peak: Scalar) -> Scalar:
-        """1 in ordinary training. It keeps a loss that is scaled far down learning the same."""
-        return ops.minimum(peak / ORDINARY_NORM, 1.0)
-
     def _has_skipped(self, skipped: Scalar, before: Scalar) -> bool:
-        if not isinstance(skipped, Tensor) or on_host(skipped.device):
+        if not isinstance(skipped, Tensor):
             return bool(skipped > before)
-        if skipped.is_meta or (skipped.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if skipped.is_meta or capturing(skipped.device):
             return False
         # Waiting for the device would stall every step, so the count is read when it has arrived.
         if self._skipped_on_host is None:

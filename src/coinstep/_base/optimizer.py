@@ -200,7 +200,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # torch adds "differentiable" to the defaults, which would then leak into new groups.
-        defaults = dict(state["defaults"] if "defaults" in state else self.defaults)
+        defaults = dict(state.get("defaults") or self.defaults)
         super().__setstate__(state)
         self.defaults = defaults
         self._forget()

@@ -1,4 +1,4 @@
-"""The Numba executor: prints a program as a vectorised loop, and shares its chunks among threads."""
+"""The Numba executor: prints a program as a vectorised loop, and shares it among threads."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import hashlib
 import os
 import platform
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from . import intrinsics
 from .cache import load
 from .lane import RawLane
 from .scalars import Scalar
-from .trace import Layout, Program
+from .trace import Layout, Program, dtype_name, fill
 from .values import INFIX
 
 if numba.config.DISABLE_JIT:
@@ -87,12 +87,8 @@ def count(addresses, rows, width, wide):
 """
 
 
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def source(program: Program) -> str:
-    real, layout = _name(program.dtype), program.layout
+    real, layout = dtype_name(program.dtype), program.layout
     spellings = {
         **INFIX,
         # Numba widens integers at every operation; LLVM narrows them again for free.
@@ -131,16 +127,14 @@ def source(program: Program) -> str:
     for column, value in program.stores.items():
         dtype = layout[column][1]
         held = "float64" if dtype == torch.float64 else "float32"
-        body.append(f"store_{_name(dtype)}(column{column}, i, {held}({program.name(value)}))")
+        body.append(f"store_{dtype_name(dtype)}(column{column}, i, {held}({program.name(value)}))")
     body += [f"sum{t} = accumulate(sum{t}, {term})" for t, term in terms]
     after = [f"store_float64(sums, chunk * {len(terms)} + {t}, float64(sum{t}))" for t, _ in terms]
 
-    def indented(lines: Iterable[str], depth: int) -> str:
-        return ("\n" + " " * depth).join(lines) or "pass"
-
-    loaders = "".join(f"load{c} = load_{_name(dtype)}\n" for c, (_, dtype) in enumerate(layout))
-    parts = {"before": indented(before, 8), "body": indented(body, 12), "after": indented(after, 8)}
-    return _HEADER + loaders + _KERNEL.format(**parts)
+    loaders = "".join(
+        f"load{c} = load_{dtype_name(dtype)}\n" for c, (_, dtype) in enumerate(layout)
+    )
+    return _HEADER + loaders + fill(_KERNEL, before=before, body=body or ["pass"], after=after)
 
 
 class _Threads(threading.local):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .fusion import Instruction, instructions
 from .lane import Lane
-from .scalars import Scalar, TensorOps, move, on_host, unpack, widest_float
+from .scalars import Scalar, TensorOps, capturing, move, on_host, unpack, widest_float
 from .trace import Program
 from .values import Value
 
@@ -59,7 +59,7 @@ class TorchLane(Lane):
         options = [move(number, self.device) for number in numbers.values()]
         sums = []
         with torch.no_grad():
-            for step, rows in self._by_step(columns, gate, count):
+            for step, rows in self._by_step(columns, count):
                 known = _uniforms(program, options, step)
                 fuse = not any(map(torch.is_tensor, known.values()))
                 code = instructions(program, fuse=fuse, overwrite=not torch.is_tensor(gate))
@@ -70,7 +70,7 @@ class TorchLane(Lane):
             return unpack(torch.stack([torch.stack(terms) for terms in sums]).sum(0))
 
     def _by_step(
-        self, columns: list[Sequence[Tensor]], gate: Scalar, count: bool
+        self, columns: list[Sequence[Tensor]], count: bool
     ) -> list[tuple[Scalar, list[int]]]:
         """The rows, in sets that share a step count."""
         if self.counter is None:
@@ -78,9 +78,14 @@ class TorchLane(Lane):
         counters = [columns[self.counter][row] for row in self.rows]
         if not on_host(counters[0].device):
             if count:
-                torch._foreach_add_(counters, [gate] * len(counters))
+                torch._foreach_add_(counters, 1)
             steps = [move(counter, self.device) for counter in counters]
             return [(step, [row]) for step, row in zip(steps, self.rows, strict=True)]
+        if capturing(self.device):
+            raise RuntimeError(
+                "a CUDA graph would freeze this optimizer's step count, which is on the CPU: "
+                'build it with executor="triton", or with capturable=True'
+            )
         if count:
             torch._foreach_add_(counters, torch.ones((), device="cpu"), alpha=1.0)
         sets = defaultdict(list)

@@ -56,9 +56,17 @@ class TensorOps:
         return torch.where(condition, yes, no)
 
 
+HOSTS = {"cpu"}
+"""The kinds of device from which reading a number is free."""
+
+
 def on_host(device: torch.device) -> bool:
-    """Whether reading a number from `device` is free."""
-    return device.type == "cpu"
+    return device.type in HOSTS
+
+
+def capturing(device: torch.device) -> bool:
+    """Whether work on `device` is being recorded in a CUDA graph."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def ops_for(device: torch.device) -> Any:

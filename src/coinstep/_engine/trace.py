@@ -7,7 +7,8 @@ of ``x``, one for each column of a table, and may return terms to be summed. Opt
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -75,6 +76,21 @@ def trace(rule: Rule, layout: Layout, flags: Flags, options: tuple[str, ...]) ->
     wide = any(dtype == torch.float64 for name, dtype in layout if name != COUNTER)
     values = tuple(_in_order([*stores.values(), *terms]))
     return Program(layout, options, torch.float64 if wide else torch.float32, values, stores, terms)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """The name that torch, Numba and Triton all use."""
+    return str(dtype).removeprefix("torch.")
+
+
+def fill(template: str, **blocks: Iterable[str]) -> str:
+    """Replace each line ``{name}`` of `template` with the lines of that block, at its depth."""
+    return re.sub(
+        r"^( *)\{(\w+)\}\n",
+        lambda found: "".join(f"{found[1]}{line}\n" for line in blocks[found[2]]),
+        template,
+        flags=re.MULTILINE,
+    )
 
 
 def _in_order(results: list[Value]) -> list[Value]:
