@@ -28,6 +28,7 @@ def report(folder):
         (x, x.sum(1, keepdim=True)),
         torch.nn.MSELoss(),
         steps=40,
+        validations=4,
         name="<i>job</i>",
         metrics={"<u>gap</u>": torch.nn.L1Loss()},
     )

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,7 +16,9 @@ import torch
 from distributed import Client, LocalCluster
 
 from coinstep.lab import Contender, LabError, Report, workers
+from coinstep.lab.contenders import line_up
 from coinstep.lab.jobs import load_task
+from coinstep.lab.trials import Course, Trial
 
 # Workers must get the job's own modules as they are now, its default dtype, and loader processes.
 AWKWARD_JOB = """
@@ -61,6 +64,18 @@ def test_workers_agree_with_one_process_and_survive_a_crash(awkward_task, race):
     assert losses(report) == pytest.approx(losses(race(awkward_task, [SWEPT], seeds=1)), rel=1e-12)
     assert (report.standings[1].status, report.standings[1].name) == ("failed", "crashes")
     assert "its process died" in report.standings[1].message
+
+
+def test_a_worker_that_grows_keeps_its_task(make_task):
+    def hoards(weights):
+        sys.hoard = torch.ones(100_000_000)
+        time.sleep(1)  # loky looks for leaks once a second.
+        return torch.optim.SGD(weights)
+
+    packed = Course(make_task(), line_up([hoards, "torch.optim.SGD"])).pack([])
+    with closing(workers.Processes(packed, 1, ["cpu"])) as pool:
+        runs = [pool.submit(Trial(index, None, 0)).result() for index in range(2)]
+    assert [run.status for run in runs] == ["finished"] * 2
 
 
 def test_a_dask_cluster_agrees_with_one_process(awkward_task, race):

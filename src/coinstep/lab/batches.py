@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import multiprocessing
 from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
@@ -66,17 +67,22 @@ class Examples:
 
     def _cut(self, sizes: list[int], repeats: int, seed: int) -> Iterator[Tensor]:
         generator = torch.Generator().manual_seed(seed)
-        stream, start, end = self.rows[:0], 0, 0
-        for _ in range(repeats):
-            for size in sizes:
-                if start + size > end:
-                    epoch = self.rows
-                    if self.shuffle:
-                        epoch = epoch[torch.randperm(len(epoch), generator=generator)]
-                    stream = torch.cat([stream[start:], epoch])
-                    start, end = 0, len(stream)
-                yield stream[start : start + size]
-                start += size
+        stream = self.rows[:0]
+        # Many batches are cut in one call, since a slice for each shows on a small model.
+        at_once = max(1, 256 // len(sizes))
+        for done in range(0, repeats, at_once):
+            block = sizes * min(at_once, repeats - done)
+            wanted = sum(block)
+            if len(stream) < wanted:
+                epochs = range(math.ceil((wanted - len(stream)) / len(self)))
+                stream = torch.cat([stream, *(self._epoch(generator) for _ in epochs)])
+            yield from stream[:wanted].split(block)
+            stream = stream[wanted:]
+
+    def _epoch(self, generator: torch.Generator) -> Tensor:
+        if self.shuffle:
+            return self.rows[torch.randperm(len(self), generator=generator)]
+        return self.rows
 
 
 @dataclass(frozen=True)

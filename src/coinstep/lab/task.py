@@ -38,7 +38,7 @@ class Task:
         name: the report's title.
         metrics: more scores of held-out data, by name, each called like `loss`.
         validations: how many times a run scores the held-out data; 1 is at the end only. By
-            default as often as costs about 2% of the run, and at most 20 times.
+            default as often as costs about 1% of the run, and at most 20 times.
         autocast: `torch.bfloat16` runs the model under `torch.autocast`.
         clip: clip the gradient to this norm.
 

@@ -25,8 +25,8 @@ BatchSize = int | Literal["full"] | None
 
 CURVE_POINTS = 50
 MOST_VALIDATIONS = 20
-# A forward pass is about a third of a step, so this many examples cost about 2% of a run.
-VALIDATION_SHARE = 0.05
+# A forward pass is about a third of a step, so this many examples cost about 1% of a run.
+VALIDATION_SHARE = 0.03
 # A stream may have no end.
 MOST_STREAMED_VALIDATION_BATCHES = 10_000
 
@@ -147,7 +147,7 @@ class _Trainer:
         for stop in sorted({1} | _spread(steps, CURVE_POINTS) | validate_at):
             started = time.perf_counter()
             losses = [self._step(batches, shares) for _ in range(stop - done)]
-            loss = sum(torch.stack(losses).flatten().tolist()) / len(losses)
+            loss = sum(map(float, losses)) / len(losses)
             elapsed += time.perf_counter() - started
             done = stop
             run.steps.append(stop)
@@ -167,7 +167,7 @@ class _Trainer:
         _forgive_first_step(run)
         return run
 
-    def _step(self, batches: Iterator[Batch], shares: list[float]) -> Tensor:
+    def _step(self, batches: Iterator[Batch], shares: list[float]) -> Tensor | float:
         if self.needs_closure:
             pieces = list(islice(batches, len(shares)))
             loss = self.optimizer.step(lambda: self._gradient(iter(pieces), shares))
@@ -176,7 +176,8 @@ class _Trainer:
             self.optimizer.step()
         if self.scheduler:
             self.scheduler.step()
-        return loss
+        # Reading a GPU's loss would make every step wait for the device.
+        return loss.detach() if self.moves else loss.item()
 
     def _gradient(self, batches: Iterator[Batch], shares: list[float]) -> Tensor:
         self.optimizer.zero_grad()
@@ -191,7 +192,7 @@ class _Trainer:
                 total = total + loss.detach()
         if self.task.clip is not None:
             nn.utils.clip_grad_norm_(self.weights, self.task.clip)
-        return total.detach()
+        return total
 
     def _forward(self, batch: Batch) -> tuple[Tensor, Any, Any]:
         if self.moves:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -98,10 +99,14 @@ class Processes:
 
     def _start(self) -> loky.ProcessPoolExecutor:
         limits = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(self._threads))
-        # An initializer that imports nothing heavy, so that it acts before a Ctrl-C can come.
-        return loky.ProcessPoolExecutor(
+        # loky would take a large model for a leak, and replace the worker that holds the course.
+        limits["LOKY_MAX_MEMORY_LEAK_SIZE"] = "1e30"
+        # Neither of these imports torch, so both act before that slow import.
+        pool = loky.ProcessPoolExecutor(
             1, initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_IGN), env=limits
         )
+        pool.submit(gc.disable)
+        return pool
 
 
 Pool = InProcess | Elsewhere | Processes
@@ -142,15 +147,26 @@ _course: Course | None = None
 def _run_here(trial: Trial, device: str, packed: bytes | None = None) -> Run:
     global _course
     if packed is not None:
-        threading.Thread(target=_end_with, args=(psutil.Process().parent(),), daemon=True).start()
-        # A DataLoader's workers should start as they do in the user's script, not in loky's way.
-        multiprocessing.set_start_method(multiprocessing.get_all_start_methods()[0], force=True)
-        if device.startswith("cuda:"):
-            torch.cuda.set_device(device)
+        _settle_in(device)
         _course = unpack(packed)
     if _course is None:
         raise LabError("the task could not be loaded in a worker; try jobs=1")
-    return _course.run(trial, device)
+    run = _course.run(trial, device)
+    gc.collect()  # A model that is part of a cycle would otherwise stay beside the next.
+    return run
+
+
+def _settle_in(device: str) -> None:
+    threading.Thread(target=_end_with, args=(psutil.Process().parent(),), daemon=True).start()
+    # A DataLoader's workers should start as they do in the user's script, not in loky's way.
+    multiprocessing.set_start_method(multiprocessing.get_all_start_methods()[0], force=True)
+    if device.startswith("cuda:"):
+        torch.cuda.set_device(device)
+    # The first optimizer imports much of torch. Imports leave no garbage, and looking for it
+    # takes a quarter of their time.
+    torch.optim.SGD([torch.zeros(1)])
+    gc.freeze()
+    gc.enable()
 
 
 def _end_with(parent: psutil.Process) -> None:
