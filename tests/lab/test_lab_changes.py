@@ -1,6 +1,7 @@
 """Results from a changed task are never reused, and those from an unchanged one are."""
 
 import threading
+from functools import partial, update_wrapper
 
 import pytest
 import torch
@@ -125,6 +126,11 @@ def test_tensors_hash_by_value_whatever_their_layout():
     assert Digest(grid.t()).hex() == Digest(grid.t().contiguous()).hex()
     others = [grid, grid.t(), grid.bfloat16(), grid.to_sparse(), grid[:0], grid[0, 0], grid[:1, 1]]
     assert len({Digest(tensor).hex() for tensor in others}) == len(others)
+
+
+def test_a_wrapper_counts_with_what_it_adds():
+    first, second = (update_wrapper(partial(round, ndigits=n), round) for n in (1, 2))
+    assert Digest(first).hex() != Digest(second).hex()
 
 
 def test_cycles_and_what_cannot_be_pickled_are_hashed():

@@ -8,6 +8,7 @@ import types
 import uuid
 from collections.abc import Iterator
 from functools import cache, cached_property
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -99,13 +100,14 @@ class Digest:
             return _release(value.__name__) if is_library(value.__name__) else value.__name__
         if kind is types.MethodType:
             return value.__func__, value.__self__
+        if kind in (staticmethod, classmethod):
+            return value.__func__
         if kind is property:
             return value.fget, value.fset
         if kind is cached_property:
             return value.func
-        if "__wrapped__" in getattr(value, "__dict__", ()) or kind in (staticmethod, classmethod):
-            return value.__wrapped__
-        return kind, _state(value)
+        # A cached function pickles as a bare name, which would hide its code.
+        return kind, _state(value), getattr(value, "__dict__", {}).get("__wrapped__")
 
     def _tensor(self, tensor: torch.Tensor) -> Any:
         if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
@@ -175,7 +177,8 @@ def _state(value: Any) -> Any:
         return getattr(value, "__dict__", None)
     if isinstance(recipe, str):
         return recipe
-    return tuple(tuple(part) if isinstance(part, Iterator) else part for part in recipe[1:])
+    _, arguments, *rest = recipe
+    return arguments, tuple(rest[:1]), tuple(tuple(items or ()) for items in rest[1:3])
 
 
 @cache
@@ -183,5 +186,8 @@ def _release(module_name: str) -> tuple[str, str, str]:
     package = sys.modules[module_name.partition(".")[0]]
     source = Path(getattr(sys.modules.get(module_name), "__file__", None) or "")
     content = source.read_bytes() if source.suffix == ".py" and source.is_file() else b""
-    version = str(vars(package).get("__version__", ""))
+    try:
+        version = str(vars(package).get("__version__") or metadata.version(package.__name__))
+    except metadata.PackageNotFoundError:
+        version = ""
     return module_name, version, hashlib.sha256(content).hexdigest()

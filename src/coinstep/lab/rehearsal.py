@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, islice
@@ -132,7 +133,8 @@ def _try_a_step(task: Task, model: nn.Module, batch: Any, device: str) -> tuple[
 
     with blame("the task fails on its first batch"), torch.enable_grad():
         model.train()
-        with nn.modules.module.register_module_forward_hook(note_size):
+        with nn.modules.module.register_module_forward_hook(note_size), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*when there are global hooks")
             loss, _, _ = task.forward(model, to_device(batch, device), device)
         if not loss.requires_grad:
             raise LabError("the loss has no gradient: it doesn't depend on the trainable weights")
