@@ -9,6 +9,7 @@ import io
 import itertools
 import math
 import sys
+import weakref
 from fractions import Fraction
 
 import numpy as np
@@ -282,6 +283,11 @@ def test_a_tensor_rate_stays_the_same_tensor():
     scheduler.load_state_dict(saved)
     assert scheduler.optimizer.param_groups[0]["lr"] is rate
     assert rate.item() == pytest.approx(0.5 * CURVE(5))
+
+
+def test_it_does_not_keep_the_optimizer_alive():
+    optimizer = weakref.ref(Scheduler(sgd(1.0), CURVE).optimizer)
+    assert optimizer() is None
 
 
 def test_a_deep_copy_goes_on_alone():

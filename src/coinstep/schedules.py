@@ -251,15 +251,20 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
 
 
 def _watch_for_new_groups(scheduler: Scheduler) -> None:
-    """Schedule a group added in mid-run before its first step, which would be at its peak."""
-    reference = weakref.ref(scheduler)
+    """Put a group on the curve as it is added, or its first step would be at its peak.
 
-    def hook(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        live = reference()
-        if live and live.last_epoch >= 0 and len(optimizer.param_groups) > len(live._last_lr):
-            live._set_rates(first_group=len(live._last_lr))
-
-    # Wrappers such as Accelerate's have no hooks of their own.
+    torch has no hook for that, so the method is wrapped, as torch's schedulers wrap `step`.
+    """
+    # Accelerate's and Lightning's wrappers pass the call on to the optimizer inside.
     optimizer = getattr(scheduler.optimizer, "optimizer", scheduler.optimizer)
-    if hasattr(optimizer, "_optimizer_step_pre_hooks"):
-        weakref.finalize(scheduler, optimizer.register_step_pre_hook(hook).remove)
+    earlier_wrapper = vars(optimizer).get("add_param_group")
+    # A strong reference would keep the optimizer's state in memory after its last use.
+    add = weakref.WeakMethod(type(optimizer).add_param_group.__get__(optimizer))
+    watcher = weakref.ref(scheduler)
+
+    def add_param_group(param_group: dict[str, Any]) -> None:
+        (earlier_wrapper or add())(param_group)  # type: ignore[misc]
+        if (live := watcher()) and live.last_epoch >= 0:
+            live._set_rates(first_group=len(live.optimizer.param_groups) - 1)
+
+    optimizer.add_param_group = add_param_group  # type: ignore[method-assign]
