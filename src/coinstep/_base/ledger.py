@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._engine import on_host, ops_for, unpack, widest_float
+from .._engine import on_host, ops_for, widest_float
 
 SHARED, GROUP = "shared", "group"
 """The state keys of the model's ledger and of a group's."""
@@ -33,7 +33,7 @@ class Ledger:
         holders = [param for param in params if key in states.get(param, ())]
         self._anchor = (holders or params)[0]
         self.device = self._anchor.device
-        self.ops = ops_for(self.device)
+        self.ops, self._on_host = ops_for(self.device), on_host(self.device)
         saved = states[holders[0]][key] if holders else list(start.values())
         with torch.inference_mode(False):
             wide = widest_float(self.device)
@@ -48,12 +48,14 @@ class Ledger:
 
     def read(self) -> Any:
         """The numbers as attributes: floats on the CPU, 0-d tensors on an accelerator."""
-        vector = self.vector if on_host(self.device) else self.vector.clone()
-        return SimpleNamespace(**dict(zip(self.names, unpack(vector), strict=True)))
+        numbers = SimpleNamespace()
+        values = self.vector.tolist() if self._on_host else self.vector.clone().unbind()
+        vars(numbers).update(zip(self.names, values, strict=False))
+        return numbers
 
     def write(self, numbers: SimpleNamespace) -> None:
         values = [getattr(numbers, name) for name in self.names]
-        if on_host(self.device):
+        if self._on_host:
             self.vector.numpy()[:] = values
         else:
             new = self.vector.new_full

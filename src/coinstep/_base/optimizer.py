@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import wraps
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils.hooks import RemovableHandle
 
 from .._engine import COUNTER, NARROW, Scalar, choose, move, on_host, requested, widest_float
@@ -22,6 +23,7 @@ from .state import Slot, state_dtype
 __all__ = ["Optimizer", "ParamsT"]
 
 _CPU = torch.device("cpu")
+_GLOBAL_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -114,7 +116,6 @@ class Optimizer(torch.optim.Optimizer):
 
     # What callers use.
 
-    @torch._disable_dynamo  # torch.compiler.disable would import the compiler along with coinstep.
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         """Update every parameter that has a gradient, and return what `closure` returned."""
         loss = None
@@ -123,10 +124,25 @@ class Optimizer(torch.optim.Optimizer):
                 loss = closure()
         if self._backward is not None:
             self._backward.finish()
-        with torch.no_grad():
+        with torch.set_grad_enabled(False):
             self._apply([(group, group["params"]) for group in self.param_groups])
             self._settle()
         return loss
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """torch's wrapper for hooks and the profiler, which is skipped when neither is in use."""
+        observed = torch.optim.Optimizer.profile_hook_step(func)
+
+        @wraps(func)
+        def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
+            if hooks or any(_GLOBAL_HOOKS) or torch.autograd._profiler_enabled():
+                return observed(self, *args, **kwargs)
+            return func(self, *args, **kwargs)
+
+        # torch.compiler.disable would do, but it imports the compiler along with coinstep.
+        return torch._disable_dynamo(step)
 
     def step_in_backward(self) -> BackwardStepping:
         """Update each parameter as soon as its gradient exists, and free that gradient.

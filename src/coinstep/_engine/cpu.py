@@ -103,8 +103,8 @@ def source(program: Program) -> str:
         "abs": "fabs({0})",
         "sqrt": "sqrt({0})",
         "floor": "floor({0})",
-        "maximum": "select({0}, {1}, ({0} > {1}) | ({0} != {0}))",
-        "minimum": "select({0}, {1}, ({0} < {1}) | ({0} != {0}))",
+        "maximum": "select({0}, {1}, {0} > {1})",
+        "minimum": "select({0}, {1}, {0} < {1})",
         "where": "select({1}, {2}, {0})",
         # Starting from the nearer end makes both ends exact.
         "lerp": "select({0}, {1}, {2} < 0.5) + select({2}, {2} - float32(1), {2} < 0.5)"

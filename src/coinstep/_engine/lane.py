@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -23,13 +23,17 @@ class Lane(ABC):
 
     def __init__(self, layout: Layout, rows: list[int], columns: list[Sequence[Tensor]]) -> None:
         self.layout, self.rows = layout, rows
+        self._programs: dict[tuple[Hashable, ...], Program] = {}
         self.device = columns[0][rows[0]].device
         self.counter = next((i for i, (name, _) in enumerate(layout) if name == COUNTER), None)
 
     def trace(
         self, rule: Rule, flags: list[tuple[str, bool | None]], numbers: Mapping[str, Scalar]
     ) -> Program:
-        return trace(rule, self.layout, tuple(flags), tuple(numbers))
+        key = (rule, *flags, *numbers)
+        if (program := self._programs.get(key)) is None:
+            program = self._programs[key] = trace(rule, self.layout, tuple(flags), tuple(numbers))
+        return program
 
     def point(self, column: int, addresses: list[int]) -> None:  # noqa: B027
         """Learn where a column of the whole table now lies."""

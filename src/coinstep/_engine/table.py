@@ -77,7 +77,7 @@ class Table:
         totals: list[Scalar] = []
         for lane in self.lanes:
             sums = lane.run(lane.trace(rule, flags, numbers), self.columns, numbers, gate, count)
-            if lane.device != self.device:
+            if sums and lane.device != self.device:
                 sums = [move(part, self.device) for part in sums]
             totals = [a + b for a, b in zip(totals, sums, strict=True)] if totals else sums
         return totals

@@ -57,6 +57,8 @@ def apply(op: str, *operands: Any) -> Value:
     if not uniform:
         if op == "pow":
             raise TypeError("a rule can raise only options and the step count to a power")
+        if op in ("maximum", "minimum") and args[1].uniform:
+            args.reverse()
         # Left in float64, a uniform value would widen every element that it meets.
         args = [
             Value("cast", (arg,), uniform=True) if arg.uniform and arg.kind == "real" else arg
@@ -72,7 +74,11 @@ def _literal(number: float, bits: bool) -> Value:
 
 
 class TracedOps:
-    """The functions that a rule may call. `maximum` and `minimum` pass NaN on, as torch's do."""
+    """The functions that a rule may call.
+
+    `maximum` and `minimum` are one instruction in a kernel, so only the last operand that varies
+    by element is sure to pass a NaN on.
+    """
 
     abs = staticmethod(partial(apply, "abs"))
     sqrt = staticmethod(partial(apply, "sqrt"))

@@ -21,17 +21,16 @@ def product_dtype(device: torch.device) -> torch.dtype:
 
 def orthogonalize(x: Tensor, coefficients: Sequence[float], steps: int, eps: float) -> Tensor:
     """For a stack of matrices, X ← X / ‖X‖ and then X ← aX + (bA + cA²)X, where A = XXᵀ."""
-    if x.size(1) > x.size(2):
-        return orthogonalize(x.mT, coefficients, steps, eps).mT
+    tall = x.size(1) > x.size(2)
     a, b, c = coefficients
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=eps)
-    # For a wide X it is cheaper to follow the small A through several steps, and touch X once.
+    # For an oblong X it is cheaper to follow the small A through several steps, and touch X once.
     # Rounding errors in A grow by a² a step, so the runs are short: three steps, then two each.
-    wide = x.size(2) >= 2 * x.size(1)
-    run = 3 if wide else 1
+    oblong = max(x.shape[1:]) >= 2 * min(x.shape[1:])
+    run = 3 if oblong else 1
     while steps:
         run = min(run, steps)
-        gram = x @ x.mT
+        gram = x.mT @ x if tall else x @ x.mT
         # The run multiplies X by scale·I + rest. Apart, the two lose less to rounding.
         scale = a
         rest = factor = baddbmm(gram, gram, gram, beta=b, alpha=c)
@@ -41,6 +40,6 @@ def orthogonalize(x: Tensor, coefficients: Sequence[float], steps: int, eps: flo
             factor = baddbmm(gram, gram, gram, beta=b, alpha=c)
             rest = baddbmm((rest * a).add_(factor, alpha=scale), factor, rest)
             scale *= a
-        x = baddbmm(x, rest, x, beta=scale)
-        steps, run = steps - run, 2 if wide else 1
+        x = baddbmm(x, x, rest.mT, beta=scale) if tall else baddbmm(x, rest, x, beta=scale)
+        steps, run = steps - run, 2 if oblong else 1
     return x

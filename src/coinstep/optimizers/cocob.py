@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._base import Batch, FreeOptimizer, Group, ParamsT, squares, unless_zero
+from .._base.ledger import Ledger
 from .._base.options import NON_NEGATIVE
 from .._base.sharding import largest_magnitude
 from .._engine import TINY, Scalar, move
@@ -89,7 +90,7 @@ class COCOB(FreeOptimizer):
     _ranges: ClassVar = {"alpha": NON_NEGATIVE}
     _shared_start: ClassVar = {**FreeOptimizer._shared_start, "reach": 1.0}
     _steps_in_backward = True
-    _squares: Scalar = None
+    _seen: tuple[Ledger, Any, Scalar] | None = None
 
     def __init__(
         self,
@@ -137,7 +138,7 @@ class COCOB(FreeOptimizer):
         ledger = self._ledger()
         ops, shared = ledger.ops, ledger.read()
         (total,) = self._total([batch.run(squares) for batch in batches])
-        self._squares = total if self._squares is None else self._squares + total
+        self._seen = ledger, shared, total if self._seen is None else self._seen[2] + total
         norm = ops.sqrt(total)
         sound = self._is_sound(ops, shared, norm)
         scale = self._eps_scale(ops, ops.maximum(shared.peak, norm))
@@ -155,8 +156,7 @@ class COCOB(FreeOptimizer):
 
     def _settle(self) -> None:
         # Stepping in the backward pass sees the whole gradient's norm only now.
-        if self._squares is not None:
-            ledger = self._ledger()
-            shared, total, self._squares = ledger.read(), self._squares, None
+        if self._seen is not None:
+            (ledger, shared, total), self._seen = self._seen, None
             self._screen(ledger.ops, shared, ledger.ops.sqrt(total))
             ledger.write(shared)

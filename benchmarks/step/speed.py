@@ -1,0 +1,88 @@
+"""Step time of each optimizer beside its peers and the memory limit.
+
+python benchmarks/step/speed.py [--optimizers ...] [--shapes ...] [--dtypes ...] [--out FILE]
+"""
+
+import argparse
+import json
+import math
+import statistics
+from functools import partial
+from pathlib import Path
+
+import torch
+from cases import CASES, DTYPES, SHAPES
+from timing import Bandwidth, Stepper, race
+
+LARGE = 2 * 10**7
+"""From this many weights on, no cache holds the model and bandwidth is the limit."""
+
+
+def measure(name: str, shape: str, dtype: str, args: argparse.Namespace, probe: Bandwidth) -> dict:
+    case = CASES[name]
+    shapes = [s for s in SHAPES[shape] if len(s) == 2 or not case.matrices_only]
+    build = partial(Stepper, shapes=shapes, dtype=DTYPES[dtype], device=args.device)
+    weights = sum(map(math.prod, shapes))
+    ours = build(partial(case.ours, executor=args.executor))
+    row = {"optimizer": name, "shape": shape, "dtype": dtype, "tensors": len(shapes)}
+    peers = {label: build(make) for label, make in case.peers.items()}
+    if args.compiled:
+        torch.compiler.reset()
+        compiled = peers["compiled"] = build(next(iter(case.peers.values())))
+        compiled.step()
+        compiled.call = torch.compile(compiled.call)
+        row["compile_seconds"] = compiled.step() + compiled.step()
+    times = race({"ours": ours.step} | {k: peer.step for k, peer in peers.items()}, args.seconds)
+    row["seconds"], row["compiled_seconds"] = times.pop("ours"), times.pop("compiled", None)
+    row["peer"] = min(times, key=times.get)
+    row |= {"peer_seconds": times[row["peer"]], "all_peers": times, "weights": weights}
+    row["state_bytes"] = ours.state_bytes() / weights
+    if case.traffic and weights >= LARGE:
+        state = next(t for t in ours.optimizer.state[ours.params[0]].values() if t.ndim == 2)
+        sizes = DTYPES[dtype].itemsize, DTYPES[dtype].itemsize, state.itemsize
+        row["moved_bytes"] = sum(n * size for n, size in zip(case.traffic, sizes, strict=True))
+        row["bandwidth"] = 1 / statistics.median(probe() for _ in range(5))
+        row["share_of_limit"] = row["moved_bytes"] * weights / row["seconds"] / row["bandwidth"]
+    return row
+
+
+def describe(row: dict) -> str:
+    text = (
+        f"{row['optimizer']:18}{row['shape']:8}{row['dtype']:9}{row['seconds'] * 1e3:9.3f} ms"
+        f"{row['peer_seconds'] / row['seconds']:7.2f}x {row['peer']:18}"
+    )
+    if "bandwidth" in row:
+        text += f"{row['share_of_limit']:5.0%} of {row['bandwidth'] / 1e9:.0f} GB/s"
+    if row["compiled_seconds"]:
+        text += f"  compiled {row['compiled_seconds'] * 1e3:.3f} ms, {row['compile_seconds']:.0f} s"
+    return text
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--optimizers", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["tiny", "many", "large"])
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=["float32"])
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--executor", default="auto")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--seconds", type=float, default=0.2, help="for each optimizer in a cell")
+    parser.add_argument("--compiled", action="store_true", help="add the peer under torch.compile")
+    parser.add_argument("--out", type=Path, help="a JSON file whose matching rows are replaced")
+    args = parser.parse_args()
+    torch.set_num_threads(args.threads)
+    probe = Bandwidth(args.device)
+    saved = json.loads(args.out.read_text()) if args.out and args.out.exists() else {}
+    for dtype in args.dtypes:
+        for name in args.optimizers:
+            for shape in args.shapes:
+                if CASES[name].matrices_only and all(len(s) != 2 for s in SHAPES[shape]):
+                    continue
+                row = saved[f"{name} {dtype} {shape}"] = measure(name, shape, dtype, args, probe)
+                print(describe(row), flush=True)
+                if args.out:
+                    args.out.write_text(json.dumps(saved, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
