@@ -88,7 +88,7 @@ def test_a_schedule_is_plotted_past_its_last_cycle(figure_of):
         (draw_paths, {"steps": 10**6}, "at most 10,000"),
         (draw_schedule, {"out": "a.gif"}, "must end in"),
         (draw_schedule, {"out": "taken/a.png"}, "can't write"),
-        (draw_schedule, {"curves": ["100, floor=2"]}, "floor must be"),
+        (draw_schedule, {"curves": ["100, floor=2"]}, "floor must be .* got 2$"),
         (draw_schedule, {"curves": ["100, flor=0.1"]}, "flor"),
         (draw_schedule, {"curves": ["100,, ("]}, "write a curve like"),
         (draw_schedule, {"curves": [abs]}, "give steps"),

@@ -293,7 +293,9 @@ def test_it_does_not_keep_the_optimizer_alive():
 def test_a_deep_copy_goes_on_alone():
     original = Scheduler(sgd(1.0), CURVE)
     run(original, 5)
-    assert_same_curve(CURVE, run(copy.deepcopy(original), 20), first=5)
+    twin = copy.deepcopy(original)
+    twin.optimizer.add_param_group({"params": [torch.ones(1, requires_grad=True)], "lr": 0.5})
+    np.testing.assert_allclose(run(twin, 20), np.outer(CURVE(range(5, 25)), [1, 0.5]))
     assert_same_curve(CURVE, run(original, 20), first=5)
 
 

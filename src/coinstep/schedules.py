@@ -196,6 +196,11 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
         super().__init__(optimizer, int(last_epoch))
         _watch_for_new_groups(self)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A copied optimizer comes without the wrapper.
+        vars(self).update(state)
+        _watch_for_new_groups(self)
+
     def get_lr(self) -> list[float | torch.Tensor]:
         """Return each group's rate at the current step."""
         groups = self.optimizer.param_groups

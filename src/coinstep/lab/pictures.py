@@ -162,7 +162,7 @@ def _read_curve(text: str) -> CosineDecay:
         curve, *others = parse_call(f"plot(curve={call})")[1].values()
     except LabError as error:
         if isinstance(error.__cause__, TypeError | ValueError):
-            raise
+            raise LabError(printable(f"{call}: {error.__cause__}")) from error
         curve, others = None, []
     if others or not isinstance(curve, CosineDecay):
         raise LabError(f"can't read {text!r}; write a curve like '1000, warmup_steps=50'")
