@@ -74,7 +74,7 @@ def test_the_code_to_paste_builds_what_was_raced():
         (["Adam(lr=-1)"], "lr must be a number"),
         (["Adam(lr=fast)"], "lr must be a number"),
         (["Adam(schedule=linear)"], "schedule must be"),
-        (["Adam(schedule=CosineDecay(-5))"], "decay_steps must be"),
+        (["Adam(schedule=CosineDecay(-5))"], "decay_steps must be .* got -5$"),
         (["Adam(batch_size=0)"], "batch_size"),
         (["Adam(lr=open('x'))"], "must be a plain value"),
         (["Adam(0.1)"], "can't read"),

@@ -24,7 +24,10 @@ def one_line(error: BaseException) -> str:
 def located(error: BaseException) -> str:
     """`one_line`, and the last line of the user's own code that the exception passed through."""
     frames = [
-        f for f in traceback.extract_tb(error.__traceback__) if not is_library_file(f.filename)
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        # "<string>" is generated code, such as a dataclass's __init__.
+        if frame.filename != "<string>" and not is_library_file(frame.filename)
     ]
     if not frames:
         return one_line(error)

@@ -223,7 +223,7 @@ class _Trainer:
         if hasattr(self.optimizer, "step_sizes"):
             return [float(size) for size in self.optimizer.step_sizes()]
         # Where the Prodigy packages keep theirs. Without a "d0", "d" is Adafactor's constant.
-        return [float(group["d"]) for group in self.optimizer.param_groups if "d0" in group]
+        return [float(g["d"] * g["lr"]) for g in self.optimizer.param_groups if "d0" in g]
 
     def _set_training(self, training: bool) -> None:
         self.model.train(training)
