@@ -26,6 +26,7 @@ class Row:
 
 
 TABLE = [
+    Row("Auto", coinstep.Auto),
     Row("COCOB", coinstep.COCOB),
     Row("KT", coinstep.KT, {"w": 1.0}),
     Row("Prodigy", coinstep.Prodigy),

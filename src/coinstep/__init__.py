@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ._engine import executors
 from .optimizers.adagrad import Adagrad
 from .optimizers.adam import Adam, AdamW
+from .optimizers.auto import Auto
 from .optimizers.cocob import COCOB
 from .optimizers.kt import KT
 from .optimizers.muon import Muon
@@ -25,6 +26,7 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "Auto",
     "Contender",
     "CosineDecay",
     "Muon",

@@ -65,7 +65,7 @@ class Batch:
         """
         table = self._tables[()] if extra is None else self._table_with(extra)
         sums = table.run(rule, options, gate, count=not self._counted)
-        self._counted = True
+        self._counted |= table.wrote
         return add_over(self.peers, sums, self.device) if self.peers and sums else sums
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -11,7 +12,9 @@ from torch import Tensor
 
 from .._engine import Scalar, capturing, move
 from . import guard
+from .ledger import SHARED
 from .optimizer import Optimizer, ParamsT
+from .sharding import local
 
 SUSPICIOUS_LR = 0.05
 
@@ -26,9 +29,10 @@ class FreeOptimizer(Optimizer):
     needs_learning_rate = False
     _steps_in_backward = False
     _shared_start: ClassVar[Mapping[str, float]] = guard.START
+    _lasting: ClassVar[tuple[str, ...]] = ("skipped",)
+    """The numbers in the ledger that outlast a false start."""
 
     _warned = False
-    _polls = 0
     _skipped_on_host: Tensor | None = None
 
     def __init__(
@@ -47,6 +51,10 @@ class FreeOptimizer(Optimizer):
         """How many steps were voided for a gradient that was not finite or far too large."""
         return int(self._ledger().read().skipped)
 
+    def _forget(self) -> None:
+        super()._forget()
+        self._screened = 0
+
     def _total(self, sums: list[list[Scalar]]) -> list[Scalar]:
         """Adds up each term over the batches, on the ledger's device."""
         if len(sums) == 1 and not isinstance(sums[0][0], Tensor):
@@ -59,17 +67,43 @@ class FreeOptimizer(Optimizer):
 
     def _screen(self, ops: Any, shared: Any, norm: Scalar) -> Scalar:
         """Whether to take this step. The caller writes `shared` back to the ledger."""
-        before = shared.skipped
-        sound = guard.screen(ops, shared, norm)
+        before, false_start = shared.skipped, guard.is_false_start(shared, norm)
+        # Starting over voids this step too, and it is counted in place of the wild one.
+        sound = guard.screen(ops, shared, ops.where(false_start, math.inf, norm))
+        self._screened += 1
+        # On an accelerator we can't look, so the first few steps go through the motions.
+        if self._screened <= 3 if isinstance(false_start, Tensor) else false_start:
+            self._start_over(ops, shared, false_start)
         if not self._warned and self._has_skipped(shared.skipped, before):
             self._warned = True
             warnings.warn(
                 f"{type(self).__name__} skipped a step whose gradient was not finite, or over "
-                f"{guard.SPIKE:g} times the recent ones. It will skip others silently, and count them "
-                "in optimizer.skipped_steps",
+                f"{guard.SPIKE:g} times the others. It will skip more such steps silently, and "
+                "count them in optimizer.skipped_steps",
                 stacklevel=2,
             )
         return sound
+
+    def _start_over(self, ops: Any, shared: Any, condition: Scalar) -> None:
+        for group in self.param_groups:
+            for param in filter(self.state.get, group["params"]):
+                slots = self._slots(group, param)
+                held = {
+                    k: local(v)
+                    for k, v in self.state[param].items()
+                    if k in slots.keys() - {SHARED}
+                }
+                before = {name: tensor.clone() for name, tensor in held.items()}
+                for name, tensor in held.items():
+                    tensor.fill_(slots[name].fill)
+                self._start(group, param)
+                for name, tensor in held.items() if isinstance(condition, Tensor) else ():
+                    here = tensor.device == param.device and move(condition, param.device) > 0
+                    tensor.copy_(ops.where(here, tensor, before[name]))
+        for name in self._shared_start.keys() - self._lasting:
+            setattr(
+                shared, name, ops.where(condition, self._shared_start[name], getattr(shared, name))
+            )
 
     def _has_skipped(self, skipped: Scalar, before: Scalar) -> bool:
         if not isinstance(skipped, Tensor):
@@ -81,7 +115,6 @@ class FreeOptimizer(Optimizer):
             self._skipped_on_host = torch.zeros(
                 (), dtype=skipped.dtype, device="cpu", pin_memory=skipped.is_cuda
             )
-        self._polls += 1
-        if self._polls % 16 == 0:
+        if self._screened % 16 == 0:
             self._skipped_on_host.copy_(skipped, non_blocking=True)
         return bool(self._skipped_on_host > 0)

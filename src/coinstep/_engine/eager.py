@@ -59,7 +59,7 @@ class TorchLane(Lane):
         options = [move(number, self.device) for number in numbers.values()]
         sums = []
         with torch.no_grad():
-            for step, rows in self._by_step(columns, count):
+            for step, rows in self._by_step(columns, gate, count):
                 known = _uniforms(program, options, step)
                 fuse = not any(map(torch.is_tensor, known.values()))
                 code = instructions(program, fuse=fuse, overwrite=not torch.is_tensor(gate))
@@ -70,7 +70,7 @@ class TorchLane(Lane):
             return unpack(torch.stack([torch.stack(terms) for terms in sums]).sum(0))
 
     def _by_step(
-        self, columns: list[Sequence[Tensor]], count: bool
+        self, columns: list[Sequence[Tensor]], gate: Scalar, count: bool
     ) -> list[tuple[Scalar, list[int]]]:
         """The rows, in sets that share a step count."""
         if self.counter is None:
@@ -78,7 +78,9 @@ class TorchLane(Lane):
         counters = [columns[self.counter][row] for row in self.rows]
         if not on_host(counters[0].device):
             if count:
-                torch._foreach_add_(counters, 1)
+                torch._foreach_add_(
+                    counters, [gate if torch.is_tensor(gate) else 1] * len(counters)
+                )
             steps = [move(counter, self.device) for counter in counters]
             return [(step, [row]) for step, row in zip(steps, self.rows, strict=True)]
         if capturing(self.device):

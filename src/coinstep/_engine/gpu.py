@@ -48,7 +48,9 @@ _KERNEL = f"""
 
 _COUNT = f"""
 @triton.jit(do_not_specialize=["rows", "width", "column"])
-def kernel(addresses, rows, width, column):
+def kernel(addresses, gate, rows, width, column):
+    if gate is not None:
+        rows = tl.where(tl.load(gate) != 0, rows, 0)
     row = tl.program_id(0) * {TILE} + tl.arange(0, {TILE})
     address = tl.load(addresses + row * width + column, mask=row < rows, other=0)
     {{pointer}}
@@ -164,11 +166,12 @@ class TritonLane(RawLane):
         nothing: list[Scalar] = [0.0] * len(program.terms)
         if not gated and not gate:
             return nothing
+        gate = gate if gated else None
         with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
             addresses = self._on_device("addresses", self.addresses)
             if count and self.counter is not None:
                 launch = count_kernel(self.layout[self.counter][1])[-(-len(self.rows) // TILE),]
-                launch(addresses, *self.addresses.shape, self.counter)
+                launch(addresses, gate, *self.addresses.shape, self.counter)
             if not self.size:
                 return nothing
             chunks = self._on_device("chunks", self.chunks)
@@ -176,7 +179,7 @@ class TritonLane(RawLane):
             sums = chunks.new_empty(shape, dtype=torch.float64) if nothing else None
             inputs = [x if torch.is_tensor(x) else _bits(x) for x in options]
             launch = kernel(program, pointers, gated)[len(chunks),]
-            launch(addresses, chunks, sums, gate if gated else None, *inputs)
+            launch(addresses, chunks, sums, gate, *inputs)
         return [] if sums is None else unpack(sums.sum(0))
 
     def _on_device(self, name: str, array: np.ndarray) -> Tensor:

@@ -30,6 +30,8 @@ class Table:
 
     def __init__(self, columns: Columns, executor: str = "auto") -> None:
         self.names = tuple(columns)
+        self.wrote = False
+        """Whether the last rule was one that writes."""
         self.columns = list(columns.values())
         rows = list(zip(*self.columns, strict=True))
         self.device = rows[0][0].device
@@ -66,7 +68,8 @@ class Table:
     ) -> list[Scalar]:
         """Apply `rule` to every element, and return the totals of its terms.
 
-        Nothing is written where `gate` is false. With `count`, the step counters go up first.
+        Nothing is written where `gate` is false. With `count`, a rule that writes
+        first raises the step counters.
         """
         flags, numbers = [], {}
         for name, option in options.items():
@@ -76,7 +79,9 @@ class Table:
                 numbers[name] = option
         totals: list[Scalar] = []
         for lane in self.lanes:
-            sums = lane.run(lane.trace(rule, flags, numbers), self.columns, numbers, gate, count)
+            program = lane.trace(rule, flags, numbers)
+            self.wrote = bool(program.stores)
+            sums = lane.run(program, self.columns, numbers, gate, count and self.wrote)
             if sums and lane.device != self.device:
                 sums = [move(part, self.device) for part in sums]
             totals = [a + b for a, b in zip(totals, sums, strict=True)] if totals else sums

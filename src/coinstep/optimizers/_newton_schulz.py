@@ -8,6 +8,14 @@ from functools import cache
 import torch
 from torch import Tensor, baddbmm
 
+from .._engine import on_host
+
+SHORTEST = 192
+"""From this short side on, an oblong matrix is cheaper in runs of several steps."""
+HEAVIEST_LINE = 0.03
+"""A run of three magnifies rounding errors by a³. They average out over the lines, unless one line
+holds more than this share of the squared norm; then the iteration could diverge."""
+
 
 @cache
 def product_dtype(device: torch.device) -> torch.dtype:
@@ -21,16 +29,29 @@ def product_dtype(device: torch.device) -> torch.dtype:
 
 def orthogonalize(x: Tensor, coefficients: Sequence[float], steps: int, eps: float) -> Tensor:
     """For a stack of matrices, X ← X / ‖X‖ and then X ← aX + (bA + cA²)X, where A = XXᵀ."""
-    tall = x.size(1) > x.size(2)
-    a, b, c = coefficients
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=eps)
-    # For an oblong X it is cheaper to follow the small A through several steps, and touch X once.
-    # Rounding errors in A grow by a² a step, so the runs are short: three steps, then two each.
-    oblong = max(x.shape[1:]) >= 2 * min(x.shape[1:])
-    run = 3 if oblong else 1
-    while steps:
-        run = min(run, steps)
-        gram = x.mT @ x if tall else x @ x.mT
+    short, long = sorted(x.shape[1:])
+    gram, plain = _gram(x), [1] * steps
+    if steps < 3 or short < SHORTEST or long < 2 * short or not on_host(x.device):
+        return _iterate(x, gram, coefficients, plain)
+    runs = [3] + [2] * ((steps - 3) // 2) + [1] * ((steps - 3) % 2)
+    even = gram.diagonal(0, 1, 2).amax(1) <= HEAVIEST_LINE
+    if even.all() or not even.any():
+        return _iterate(x, gram, coefficients, runs if even.all() else plain)
+    for some, lengths in (even, runs), (~even, plain):
+        x[some] = _iterate(x[some], gram[some], coefficients, lengths)
+    return x
+
+
+def _gram(x: Tensor) -> Tensor:
+    return x.mT @ x if x.size(1) > x.size(2) else x @ x.mT
+
+
+def _iterate(x: Tensor, gram: Tensor, coefficients: Sequence[float], runs: list[int]) -> Tensor:
+    """Within a run, the steps are followed on the small A alone, and X is multiplied once."""
+    a, b, c = coefficients
+    for number, run in enumerate(runs):
+        gram = _gram(x) if number else gram
         # The run multiplies X by scale·I + rest. Apart, the two lose less to rounding.
         scale = a
         rest = factor = baddbmm(gram, gram, gram, beta=b, alpha=c)
@@ -40,6 +61,6 @@ def orthogonalize(x: Tensor, coefficients: Sequence[float], steps: int, eps: flo
             factor = baddbmm(gram, gram, gram, beta=b, alpha=c)
             rest = baddbmm((rest * a).add_(factor, alpha=scale), factor, rest)
             scale *= a
-        x = baddbmm(x, x, rest.mT, beta=scale) if tall else baddbmm(x, rest, x, beta=scale)
-        steps, run = steps - run, 2 if oblong else 1
+        pair = (x, rest.mT) if x.size(1) > x.size(2) else (rest, x)
+        x = baddbmm(x, *pair, beta=scale)
     return x

@@ -89,6 +89,7 @@ class COCOB(FreeOptimizer):
 
     _ranges: ClassVar = {"alpha": NON_NEGATIVE}
     _shared_start: ClassVar = {**FreeOptimizer._shared_start, "reach": 1.0}
+    _lasting = ("skipped", "reach")
     _steps_in_backward = True
     _seen: tuple[Ledger, Any, Scalar] | None = None
 

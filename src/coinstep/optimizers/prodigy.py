@@ -31,6 +31,7 @@ def prodigy(
     x: Any,
     *,
     d: Any,
+    new_d: Any,
     rate: Any,
     beta1: Any,
     beta2: Any,
@@ -42,7 +43,7 @@ def prodigy(
     sampled: bool,
 ) -> None:
     grad = gradient(x, coupled)
-    direction = scaled = d * grad
+    scaled, direction = d * grad, new_d * grad
     if beta1 is not None:
         x.exp_avg = direction = beta1 * x.exp_avg + (1 - beta1) * scaled
     x.exp_avg_sq = beta2 * x.exp_avg_sq + (1 - beta2) * (scaled * scaled)
@@ -178,13 +179,15 @@ class Prodigy(FreeOptimizer):
         sound = self._estimate_d(ops, shared, d, beta3, *totals)
         ledger.write(shared)
 
-        eps_scale = ops.maximum(shared.d, d0) * self._eps_scale(ops, shared.peak)
+        new_d = ops.maximum(shared.d, d0)
+        eps_scale = new_d * self._eps_scale(ops, shared.peak)
         for batch, sample, rate, decay, history in passes:
             group, gate = batch.group, self._gate(batch, sound)
             batch.run(
                 prodigy,
                 gate=gate,
                 d=d,
+                new_d=new_d,
                 rate=rate,
                 beta1=unless_zero(group["betas"][0]),
                 beta2=group["betas"][1],
@@ -197,7 +200,7 @@ class Prodigy(FreeOptimizer):
                 sample.note_moves()
                 sample.run(remember, gate=gate, **history)
         for group in self.param_groups:
-            group["d"], group["k"] = ops.maximum(shared.d, d0), shared.k
+            group["d"], group["k"] = new_d, shared.k
 
     def _estimate_d(
         self, ops: Any, shared: Any, d: Scalar, beta3: float, *totals: Scalar

@@ -1,0 +1,45 @@
+import os
+
+# Both are read when their library is first imported.
+os.environ.setdefault("KERAS_BACKEND", "torch")
+if os.environ.get("COINSTEP_TEST_DEVICE", "cpu") == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from problem import FUSED
+
+from coinstep._engine import scalars
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+# Test workers share the cores. The tests that are about threads ask for them.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(params=[FUSED, "torch"])
+def executor(request):
+    return request.param
+
+
+@pytest.fixture
+def make(row, executor):
+    """Builds the row's optimizer on the executor."""
+    return lambda params, **options: row(params, executor=executor, **options)
+
+
+@pytest.fixture
+def two_threads():
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
+
+
+@pytest.fixture
+def as_accelerator(monkeypatch):
+    """Call it to make the CPU take an accelerator's path, where every scalar is a tensor."""
+    return lambda: monkeypatch.setattr(scalars, "HOSTS", set())
