@@ -115,7 +115,9 @@ def source(program: Program, pointers: tuple[bool, ...], gated: bool) -> str:
         loads = {"load": f"tl.load({base}{{detail}} + i{mask}).to({real})"}
         lines = [*program.lines(spellings | exact | loads, uniform=False)]
         for c, value in program.stores.items():
-            lines.append(f"tl.store({base}{c} + i, {program.name(value)}.to({types[c]}){mask})")
+            held = real if types[c] == real else "tl.float32"
+            stored = f"{program.name(value)}.to({held}).to({types[c]})"
+            lines.append(f"tl.store({base}{c} + i, {stored}{mask})")
         return lines + [f"sum{t} += {term.format(program.name(value))}" for t, value in terms]
 
     total = "tl.store(sums + chunk * {0} + {1}, tl.sum(sum{1}).to(tl.float64))"

@@ -1,0 +1,145 @@
+"""What each rank does in the distributed tests. Every scenario returns whole tensors."""
+
+import sys
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from problem import noise, through_file
+from table import TABLE
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor
+
+HALF, STEPS = 5, 10
+
+
+def build(dtype=torch.float64):
+    """Seven rows shard unevenly, and the last layer's single row leaves a shard empty."""
+    torch.manual_seed(0)
+    layers = nn.Linear(6, 7), nn.Linear(7, 7), nn.Tanh(), nn.Linear(7, 7), nn.Linear(7, 1)
+    return nn.Sequential(*layers).to(dtype)
+
+
+def train(model, optimizer, steps, *, share=slice(None), plain=(), spike=None):
+    dtype = next(model.parameters()).dtype
+    for step in steps:
+        x = noise((12, 6), step, dtype)[share]
+        optimizer.zero_grad()
+        loss = (model(x) - x.sum(1, keepdim=True).sin()).square().mean()
+        (loss * (torch.nan if step == spike else 1)).backward()
+        for param in plain:
+            dist.all_reduce(param.grad)
+            param.grad /= dist.get_world_size()
+        optimizer.step()
+    return [
+        (p.full_tensor() if isinstance(p, DTensor) else p).detach().clone()
+        for p in model.parameters()
+    ]
+
+
+def my_share():
+    return slice(dist.get_rank(), None, dist.get_world_size())
+
+
+def sharded(row, mesh=None):
+    """The first layer stays a plain tensor, whose gradient is averaged by hand."""
+    model = build()
+    plain = list(model[0].parameters())
+    fully_shard(
+        model,
+        mesh=mesh or init_device_mesh("cpu", (dist.get_world_size(),)),
+        ignored_params=set(plain),
+    )
+    return model, row(model.parameters()), {"share": my_share(), "plain": plain}
+
+
+def ddp(row, folder):
+    results = []
+    for dtype in torch.float32, torch.bfloat16:
+        model = nn.parallel.DistributedDataParallel(build(dtype), gradient_as_bucket_view=True)
+        torch.manual_seed(dist.get_rank())
+        results += train(model, row(model.parameters()), range(STEPS), share=my_share())
+    return results
+
+
+def fsdp(row, folder):
+    model, optimizer, options = sharded(row)
+    train(model, optimizer, range(HALF), **options)
+    saved = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    dcp.save(saved, checkpoint_id=folder / row.name)
+    return train(model, optimizer, range(HALF, STEPS), **options)
+
+
+def replicated_mesh(row, folder):
+    names = {"mesh_dim_names": ("replicate", "shard")}
+    model, optimizer, options = sharded(row, init_device_mesh("cpu", (2, 1), **names))
+    return train(model, optimizer, range(STEPS), **options)
+
+
+def load(model, optimizer, path):
+    saved = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    dcp.load(saved, checkpoint_id=path)
+    set_state_dict(
+        model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"]
+    )
+
+
+def resume(row, folder):
+    model, optimizer, options = sharded(row)
+    load(model, optimizer, folder / row.name)
+    return train(model, optimizer, range(HALF, STEPS), **options)
+
+
+def zero(row, folder):
+    def start():
+        model = nn.parallel.DistributedDataParallel(build())
+        return model, ZeroRedundancyOptimizer(
+            model.parameters(), row.cls, **{"lr": 1.0, **row.options}
+        )
+
+    model, optimizer = start()
+    train(model, optimizer, range(HALF), share=my_share())
+    optimizer.consolidate_state_dict()
+    saved = [
+        through_file((model.state_dict(), optimizer.state_dict())) if not dist.get_rank() else None
+    ]
+    dist.broadcast_object_list(saved)
+    unbroken = train(model, optimizer, range(HALF, STEPS), share=my_share())
+    model, optimizer = start()
+    model.load_state_dict(saved[0][0])
+    optimizer.load_state_dict(saved[0][1])
+    return unbroken, train(model, optimizer, range(HALF, STEPS), share=my_share())
+
+
+def bad_batch(row, folder):
+    if row.free:
+        model, optimizer, options = sharded(row)
+        spike = 3 if dist.get_rank() else None
+        return train(model, optimizer, range(STEPS), spike=spike, **options)
+    return None
+
+
+def main():
+    folder, rank, ranks, *names = sys.argv[1:]
+    folder, rank, ranks = Path(folder), int(rank), int(ranks)
+    torch.set_num_threads(1)
+    store = dist.FileStore(str(folder / f"store{ranks}"), ranks)
+    dist.init_process_group(
+        "gloo", store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=200)
+    )
+    results = {}
+    for name in names:
+        for row in TABLE:
+            try:
+                results[name, row.name] = globals()[name](row, folder)
+            except Exception:
+                results[name, row.name] = traceback.format_exc()
+    torch.save(results, folder / f"{rank}of{ranks}.pt")
+    dist.destroy_process_group()

@@ -1,0 +1,178 @@
+"""The GPU's code paths. Without a GPU, Triton's interpreter and compiler stand in for one."""
+
+import json
+import math
+
+import pytest
+import torch
+from problem import DEVICE, assert_equal, copies, descend, finish, noise, python, set_grads, weights
+from table import FREE, TABLE, over
+from torch import nn
+from torch.testing import assert_close
+
+import coinstep
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+on_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+off_gpu = pytest.mark.skipif(DEVICE != "cpu", reason="stands in for a GPU")
+
+
+def assert_moves_alike(mine, theirs, start, tolerance):
+    moves = [
+        torch.cat([(p - s).flatten().double() for p, s in zip(ps, start, strict=True)])
+        for ps in (mine, theirs)
+    ]
+    assert (moves[0] - moves[1]).norm() <= tolerance * moves[1].norm()
+
+
+@over(TABLE)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+def test_triton_follows_torch(row, dtype):
+    start = weights([(33, 40), (0,), (7,)], dtype)
+    options = {"d0": 0.01} if row.name == "Prodigy" else {}
+    runs = [descend(row(copies(start), executor=e, **options), 3) for e in ("triton", "torch")]
+    assert coinstep._engine.choose("triton", DEVICE).executor == "triton"
+    assert_moves_alike(*runs, start, 0.03 if dtype.itemsize == 2 or row.name == "Muon" else 1e-4)
+
+
+@pytest.mark.parametrize("offset", [0, 1, 4])
+def test_triton_crosses_chunks_and_stays_inside_its_tensor(offset):
+    buffer, size = torch.full((20_000,), 7.0, device=DEVICE), 16384 + 2048 + 5
+    view = buffer[4 + offset :][:size].copy_(noise((size,), 0))
+    theirs = descend(torch.optim.AdamW([nn.Parameter(view.clone())], amsgrad=True), 2)
+    mine = descend(coinstep.AdamW([nn.Parameter(view)], amsgrad=True, executor="triton"), 2)
+    assert_close(mine, theirs)
+    view.fill_(7)
+    assert buffer.eq(7).all()
+
+
+@off_gpu
+@over(TABLE)
+@pytest.mark.parametrize("executor", ["triton", "torch"])
+def test_scalars_kept_in_tensors_give_the_same_run(row, executor, as_accelerator):
+    def run(executor):
+        rate = torch.tensor(row.lr, dtype=torch.float64)
+        optimizer = row(weights(dtype=torch.float64), lr=rate, executor=executor)
+        for step, scale in enumerate([1e4, 1, 1, math.nan, 1, 1] if row.free else [1, 1, 1]):
+            descend(optimizer, 1, start=step, scale=scale)
+        rate.zero_()
+        return descend(optimizer, 1)
+
+    with pytest.warns(UserWarning, match="skipped") if row.free else torch.enable_grad():
+        expected = run("numba")
+    as_accelerator()
+    assert_close(run(executor), expected, rtol=1e-4, atol=1e-4)
+
+
+@off_gpu
+def test_the_guards_warning_arrives_without_waiting_for_the_device(as_accelerator):
+    as_accelerator()
+    optimizer = coinstep.COCOB(weights(), executor="torch")
+    descend(optimizer, 1, scale=math.nan)
+    with pytest.warns(UserWarning, match="skipped a step"):
+        descend(optimizer, 16)
+
+
+@over(TABLE)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_no_step_reads_from_the_device(row, dtype):
+    """A meta tensor holds no numbers, so any attempt to read one raises."""
+    params = [nn.Parameter(torch.empty(s, dtype=dtype, device="meta")) for s in [(6, 5), (5,)]]
+    optimizer = row(params)
+    optimizer.param_groups[0]["lr"] = torch.empty((), device="meta")
+    for _ in range(2):
+        for param in params:
+            param.grad = torch.empty_like(param)
+        optimizer.step()
+    assert all(param._version > 0 for param in params)
+
+
+COMPILE = """
+    import json, re, torch, triton
+    from triton.backends.compiler import GPUTarget
+    from problem import descend, weights
+    from table import TABLE
+    from coinstep._engine import eager, gpu
+
+    def ptx(kernel, **types):
+        signature = {name: types.get(name, "*fp64") for name in kernel.arg_names}
+        source = triton.compiler.ASTSource(kernel, signature)
+        return triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["ptx"]
+
+    programs, run = {}, eager.TorchLane.run
+    def spy(lane, program, *args):
+        programs[program] = label
+        return run(lane, program, *args)
+    eager.TorchLane.run = spy
+    for row in TABLE:
+        halves = (torch.bfloat16, torch.float16) if row.name in ("AdamW", "COCOB") else ()
+        for dtype in torch.float32, *halves:
+            label = f"{row.name} {dtype}"
+            descend(row(weights(dtype=dtype), executor="torch"), 1)
+    found = []
+    for program, label in programs.items():
+        pointers = tuple(n % 2 == 0 for n in range(len(program.options)))
+        numbers = {f"input{n}": "i64" for n, pointer in enumerate(pointers) if not pointer}
+        text = ptx(gpu.kernel(program, pointers, True), addresses="*i64", chunks="*i64", **numbers)
+        wide = [len(re.findall(rf"{op}\\.global\\S*\\.(v4\\.b32|v2\\.b32|v2\\.b64)", text)) for op in ("ld", "st")]
+        columns = [sum(value.op == "load" for value in program.values), len(program.stores)]
+        found.append([label, wide, columns, bool(re.search(r"(div.full|sqrt.approx)\\S*.f32", text))])
+    ptx(gpu.count_kernel(torch.float32), addresses="*i64", rows="i32", width="i32", column="i32")
+    print(json.dumps(found))
+"""
+
+
+@off_gpu
+def test_every_kernel_compiles_for_sm_90_with_vector_loads_and_exact_arithmetic():
+    kernels = json.loads(finish(python(COMPILE, TRITON_INTERPRET="0"))[0])
+    assert {label.split()[0] for label, *_ in kernels} >= {row.name for row in FREE} | {"AdamW"}
+    for label, (loads, stores), (read, written), approximate in kernels:
+        assert loads >= read, label
+        assert stores >= written, label
+        assert not approximate, label
+
+
+@on_gpu
+@over(TABLE)
+def test_steps_on_a_gpu_never_wait_for_it(row):
+    optimizer = row(params := weights(), executor="triton")
+    descend(optimizer, 3)
+    set_grads(params, 3)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(40):
+            optimizer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@on_gpu
+@over(TABLE)
+def test_a_cuda_graph_replays_the_step_with_a_changing_rate(row):
+    rates = [torch.tensor(row.lr, device=DEVICE) for _ in range(2)]
+    graphed, plain = (row(weights(), lr=rate, executor="triton") for rate in rates)
+    params, others = descend(graphed, 4), descend(plain, 4)
+    start = copies(params)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        graphed.step()
+    assert_equal(params, start)
+    for step in range(4, 8):
+        set_grads(others, step)
+        torch._foreach_copy_([p.grad for p in params], [p.grad for p in others])
+        torch._foreach_mul_(rates, 0.8)
+        graph.replay(), plain.step()
+    assert_moves_alike(params, others, start, 1e-3)
+
+
+@on_gpu
+@over(TABLE)
+def test_training_goes_on_after_a_move_to_the_cpu(row):
+    optimizer, control = (row(weights(dtype=torch.float64), executor="triton") for _ in range(2))
+    params, others = descend(optimizer, 3), descend(control, 3)
+    set_grads(others, 3)
+    for param, other in zip(params, others, strict=True):
+        param.grad, param.data = None, param.data.cpu()
+        param.grad = other.grad.cpu()
+    optimizer.step(), control.step()
+    assert_close(params, others, rtol=1e-3, atol=1e-3, check_device=False)

@@ -1,0 +1,92 @@
+"""Real processes on gloo, over loopback. `ranks.py` holds what they run."""
+
+import sys
+
+import pytest
+import ranks
+import torch
+from problem import assert_equal, finish, python
+from ranks import HALF, STEPS, build, train
+from table import FREE, TABLE, over
+from torch.testing import assert_close
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("ranks")
+
+
+def launch(folder, count, *scenarios):
+    env = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    code = "import ranks; ranks.main()"
+    for process in [python(code, folder, rank, count, *scenarios, **env) for rank in range(count)]:
+        finish(process)
+    results = [torch.load(folder / f"{rank}of{count}.pt") for rank in range(count)]
+
+    def of(scenario, row):
+        found = [result[scenario, row.name] for result in results]
+        for each in found:
+            assert not isinstance(each, str), each
+            assert_equal(each, found[0])
+        return found[0]
+
+    return of
+
+
+@pytest.fixture(scope="module")
+def two(folder):
+    return launch(folder, 2, "ddp", "fsdp", "resume", "replicated_mesh", "zero", "bad_batch")
+
+
+@pytest.fixture(scope="module")
+def three(folder, two):
+    return launch(folder, 3, "resume")
+
+
+def alone(row, steps=range(STEPS)):
+    return train(model := build(), row(model.parameters()), steps)
+
+
+@over(TABLE)
+def test_ddp_replicas_stay_bit_equal(row, two):
+    trained = two("ddp", row)
+    assert not torch.equal(trained[0], build(torch.float32)[0].weight)
+
+
+@over(TABLE)
+@pytest.mark.parametrize("scenario", ["fsdp", "replicated_mesh"])
+def test_fsdp_equals_one_process(row, scenario, two):
+    assert_close(two(scenario, row), alone(row))
+
+
+@over(TABLE)
+def test_a_distributed_checkpoint_resumes_on_as_many_ranks_bit_equal(row, two):
+    assert_equal(two("resume", row), two("fsdp", row))
+
+
+@over(TABLE)
+def test_a_checkpoint_from_two_ranks_resumes_on_three(row, three):
+    assert_close(three("resume", row), alone(row))
+
+
+@over(TABLE)
+def test_a_checkpoint_from_two_ranks_resumes_in_one_process(row, folder, two):
+    optimizer = row((model := build()).parameters())
+    ranks.load(model, optimizer, folder / row.name)
+    assert_close(train(model, optimizer, range(HALF, STEPS)), alone(row))
+
+
+@over(TABLE)
+def test_zero_redundancy_resumes_bit_equal(row, two):
+    unbroken, resumed = two("zero", row)
+    assert_equal(resumed, unbroken)
+    # Each rank's optimizer sees only its own parameters, and finds its own step size for them.
+    if row.name not in ("Auto", "KT", "Prodigy"):
+        assert_close(unbroken, alone(row))
+
+
+@over(FREE)
+def test_a_bad_batch_on_one_rank_is_skipped_by_all(row, two):
+    assert_close(two("bad_batch", row), alone(row, [step for step in range(STEPS) if step != 3]))
