@@ -126,6 +126,19 @@ def bad_batch(row, folder):
     return None
 
 
+def early_ddp(row, folder):
+    """DDP averages a gradient after our hook has used it, so the replicas would part."""
+    if row.name != "AdamW":
+        return None
+    optimizer = row((model := nn.parallel.DistributedDataParallel(build())).parameters())
+    optimizer.step_in_backward()
+    try:
+        train(model, optimizer, [0], share=my_share())
+    except RuntimeError as error:
+        return "already applied and freed" in str(error)
+    return False
+
+
 def main():
     folder, rank, ranks, *names = sys.argv[1:]
     folder, rank, ranks = Path(folder), int(rank), int(ranks)

@@ -115,9 +115,11 @@ COMPILE = """
         pointers = tuple(n % 2 == 0 for n in range(len(program.options)))
         numbers = {f"input{n}": "i64" for n, pointer in enumerate(pointers) if not pointer}
         text = ptx(gpu.kernel(program, pointers, True), addresses="*i64", chunks="*i64", **numbers)
-        wide = [len(re.findall(rf"{op}\\.global\\S*\\.(v4\\.b32|v2\\.b32|v2\\.b64)", text)) for op in ("ld", "st")]
+        vector = r"[.]global\\S*[.](v4.b32|v2.b32|v2.b64)"
+        wide = [len(re.findall(op + vector, text)) for op in ("ld", "st")]
         columns = [sum(value.op == "load" for value in program.values), len(program.stores)]
-        found.append([label, wide, columns, bool(re.search(r"(div.full|sqrt.approx)\\S*.f32", text))])
+        approximate = re.findall(r"(?:div.full|sqrt.approx)\\S*.f32", text)
+        found.append([label, wide, columns, approximate])
     ptx(gpu.count_kernel(torch.float32), addresses="*i64", rows="i32", width="i32", column="i32")
     print(json.dumps(found))
 """

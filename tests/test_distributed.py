@@ -37,7 +37,9 @@ def launch(folder, count, *scenarios):
 
 @pytest.fixture(scope="module")
 def two(folder):
-    return launch(folder, 2, "ddp", "fsdp", "resume", "replicated_mesh", "zero", "bad_batch")
+    return launch(
+        folder, 2, "ddp", "fsdp", "resume", "replicated_mesh", "zero", "bad_batch", "early_ddp"
+    )
 
 
 @pytest.fixture(scope="module")
@@ -85,6 +87,11 @@ def test_zero_redundancy_resumes_bit_equal(row, two):
     # Each rank's optimizer sees only its own parameters, and finds its own step size for them.
     if row.name not in ("Auto", "KT", "Prodigy"):
         assert_close(unbroken, alone(row))
+
+
+@over([row for row in TABLE if row.name == "AdamW"])
+def test_stepping_in_the_backward_pass_raises_under_ddp(row, two):
+    assert two("early_ddp", row) is True
 
 
 @over(FREE)

@@ -160,6 +160,32 @@ def test_schedule_free_matches_its_package_in_both_modes(options, executor):
         assert_close(*(model.state_dict() for model in models), rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("mine", "theirs", "options", "mode"),
+    [
+        (coinstep.Prodigy, prodigyopt.Prodigy, {}, None),
+        (coinstep.Prodigy, prodigyopt.Prodigy, {"slice_p": 3}, None),
+        (coinstep.ScheduleFreeAdamW, schedulefree.AdamWScheduleFree, {}, "train"),
+        (coinstep.ScheduleFreeAdamW, schedulefree.AdamWScheduleFree, {}, "eval"),
+    ],
+)
+def test_the_packages_checkpoints_go_on_even_if_the_model_loads_last(mine, theirs, options, mode):
+    old, new = network(torch.float64), network(torch.float64)
+    old[2].bias.data.zero_()
+    source, optimizer = theirs(old.parameters(), **options), mine(new.parameters())
+    mode and source.train()
+    fit(old, source, 30)
+    mode and getattr(source, mode)()
+    with pytest.raises(ValueError, match="compact=True would round"):
+        mine(new.parameters(), compact=True).load_state_dict(source.state_dict())
+    optimizer.load_state_dict(source.state_dict())
+    new.load_state_dict(old.state_dict())
+    for model, each in (old, source), (new, optimizer):
+        mode and each.train()
+        fit(model, each, 20, start=30)
+    assert_close(new.state_dict(), old.state_dict(), rtol=1e-5, atol=1e-6)
+
+
 def test_schedule_free_refuses_to_train_the_averaged_weights():
     optimizer = coinstep.ScheduleFreeAdamW(weights())
     descend(optimizer, 2)

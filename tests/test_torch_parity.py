@@ -5,6 +5,7 @@ import inspect
 
 import pytest
 import torch
+from hypothesis import settings
 from problem import DEVICE, copies, descend, noise, through_file, weights
 from torch.optim._muon import _zeropower_via_newtonschulz as torchs_iteration
 from torch.testing import assert_close
@@ -12,6 +13,9 @@ from torch.testing._internal.common_optimizers import optim_db
 
 import coinstep
 from coinstep.optimizers._newton_schulz import orthogonalize
+
+# Importing torch's grids has replaced our profile with torch's own.
+settings.load_profile("quick")
 
 NAMES = ("SGD", "Adagrad", "RMSprop", "Adam", "AdamW")
 SHAPES = ((7, 5), (33,), (), (2, 3, 4))

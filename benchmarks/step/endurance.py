@@ -1,4 +1,4 @@
-"""100,000 steps of COCOB: memory, step time, and drift from parameterfree's in float64. Linux only."""
+"""100,000 steps of COCOB: memory, step time, and drift from a float64 peer. Linux only."""
 
 import statistics
 

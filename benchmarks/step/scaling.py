@@ -29,7 +29,8 @@ def main() -> None:
             seconds = statistics.median(stepper.step() for _ in range(7))
             peak = resident("VmHWM") - before
             print(
-                f"{name:6}{label:14}{seconds * 1e3:9.2f} ms {seconds / weights * 1e9:6.2f} ns/weight"
+                f"{name:6}{label:14}{seconds * 1e3:9.2f} ms"
+                f" {seconds / weights * 1e9:6.2f} ns/weight"
                 f"   peak {peak / weights:6.2f} B/weight, of which state "
                 f"{stepper.state_bytes() / weights:.2f}"
             )

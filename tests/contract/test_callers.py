@@ -92,6 +92,13 @@ def test_autograd_notices_the_changed_weights(make):
 
 
 @over(TABLE)
+def test_a_step_under_autocast_is_the_same_step(make):
+    with torch.autocast(DEVICE, torch.float16):
+        inside = descend(make(weights()), 3)
+    assert_equal(inside, descend(make(weights()), 3))
+
+
+@over(TABLE)
 def test_state_made_under_inference_mode_trains_outside_it(make):
     optimizer = make(params := weights())
     set_grads(params, 0)

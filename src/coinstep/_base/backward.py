@@ -15,10 +15,10 @@ if TYPE_CHECKING:
 class SpentGradient(Tensor):
     """Stands where a freed gradient was. With None there, clipping would silently do nothing."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, param: Tensor) -> SpentGradient:
-        return Tensor._make_wrapper_subclass(  # type: ignore[return-value]
+        return Tensor._make_wrapper_subclass(
             cls, param.shape, strides=param.stride(), dtype=param.dtype, device=param.device
         )
 

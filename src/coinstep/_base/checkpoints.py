@@ -44,16 +44,20 @@ def read(
         )
     groups, states = [], {}
     for current, group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        group = dict(group)
+        entries = [
+            (param, {k: v for k, v in saved["state"].get(key, {}).items() if v is not None})
+            for param, key in zip(current["params"], group["params"], strict=True)
+        ]
+        entries = [(param, entry) for param, entry in entries if entry]
+        optimizer._adopt(group, entries)
         missing = optimizer.defaults.keys() - group.keys() - _LATER_OPTIONS
         if missing:
             raise _foreign(optimizer, f"its groups lack the options {sorted(missing)}")
         group = {**{name: current[name] for name in optimizer.defaults}, **group}
         optimizer._check_group(group)
         groups.append(group)
-        for param, key in zip(current["params"], group["params"], strict=True):
-            entry = {k: v for k, v in saved["state"].get(key, {}).items() if v is not None}
-            if entry:
-                states[param] = _read_entry(optimizer, group, param, entry)
+        states |= {param: _read_entry(optimizer, group, param, entry) for param, entry in entries}
     return groups, states
 
 

@@ -15,6 +15,10 @@ SHARED, GROUP = "shared", "group"
 """The state keys of the model's ledger and of a group's."""
 
 
+def as_vector(numbers: Mapping[str, float]) -> Tensor:
+    return torch.tensor([float(x) for x in numbers.values()], dtype=torch.float64, device="cpu")
+
+
 class Ledger:
     """Named numbers in one float64 vector, which every parameter's state refers to.
 
@@ -34,10 +38,9 @@ class Ledger:
         self._anchor = (holders or params)[0]
         self.device = self._anchor.device
         self.ops, self._on_host = ops_for(self.device), on_host(self.device)
-        saved = states[holders[0]][key] if holders else list(start.values())
         with torch.inference_mode(False):
-            wide = widest_float(self.device)
-            self.vector = torch.as_tensor(saved, dtype=wide, device=self.device)
+            saved = states[holders[0]][key] if holders else as_vector(start)
+            self.vector = saved.to(self.device, widest_float(self.device))
         for param in holders:
             states[param][key] = self.vector
 

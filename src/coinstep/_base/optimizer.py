@@ -70,6 +70,9 @@ class Optimizer(torch.optim.Optimizer):
     def _start(self, group: Group, param: Tensor) -> None:
         """Runs when a parameter's state has just been made."""
 
+    def _adopt(self, group: Group, entries: list[tuple[Tensor, dict[str, Any]]]) -> None:
+        """Rewrite a saved group and its parameters' states, if they are a peer library's."""
+
     def _kind(self, group: Group, param: Tensor) -> Hashable:
         """Parameters of different kinds go in different batches."""
         return None
@@ -116,7 +119,7 @@ class Optimizer(torch.optim.Optimizer):
 
     # What callers use.
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, and return what `closure` returned."""
         loss = None
         if closure is not None:
@@ -231,7 +234,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def _apply(self, work: Sequence[tuple[Group, Sequence[Tensor]]]) -> None:
         if batches := self._planner.open(self, work):
-            self._update(batches)
+            # A caller's autocast must not choose the precision of the optimizer's own products.
+            with torch._C._DisableAutocast():
+                self._update(batches)
             for batch in batches:
                 batch.close()
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -32,12 +31,13 @@ class Sample:
 
     def note_moves(self) -> None:
         """Add a column `move`: how far each weight has gone since."""
-        self._columns["move"] = torch._foreach_sub(self._take("weight"), self._columns["weight"])
+        self._columns["move"] = moves = self._take("weight")
+        torch._foreach_sub_(moves, self._columns["weight"])
 
     def run(self, rule: Rule, /, *, gate: Scalar = True, **options: Any) -> list[Scalar]:
         return Table(self._columns, self._batch.executor).run(rule, options, gate)
 
-    def _take(self, name: str) -> Sequence[Tensor]:
+    def _take(self, name: str) -> list[Tensor]:
         column = self._batch.column(name)
         plain = torch.contiguous_format
         return [tensor.flatten()[:: self._stride].clone(memory_format=plain) for tensor in column]

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from .fusion import Instruction, instructions
 from .lane import Lane
 from .scalars import Scalar, TensorOps, capturing, move, on_host, unpack, widest_float
-from .trace import Program
+from .trace import COUNTER, Program
 from .values import Value
 
 Piece = tuple[int, Sequence[Tensor]]
@@ -132,30 +133,38 @@ class TorchLane(Lane):
         gate: Scalar,
     ) -> list[Tensor]:
         columns = list(zip(*(row for _, row in pieces), strict=True))
+        # Where torch has no operation on lists, joining the pieces saves a call for each.
+        joined = len(pieces) > 1 and (
+            bool(program.terms)
+            or any(map(torch.is_tensor, (gate, *known.values())))
+            or any(dtype != program.dtype for name, dtype in program.layout if name != COUNTER)
+            or not all(step.foreach or step.op == "load" for step in code)
+        )
+
+        def read(column: int) -> list[Tensor]:
+            return [_flatten_dense_tensors(columns[column])] if joined else list(columns[column])
+
         for instruction in code:
             value = instruction.result
             if value.op == "load":
-                loaded = columns[value.detail]
+                loaded = read(value.detail)
                 wide = loaded[0].dtype == program.dtype
-                known[value] = list(loaded) if wide else [x.to(program.dtype) for x in loaded]
+                known[value] = loaded if wide else [x.to(program.dtype) for x in loaded]
             elif value.op == "index":
-                known[value] = [_positions(offset, row[0]) for offset, row in pieces]
+                known[value] = [_positions(pieces[0][0], read(0)[0])]
             else:
-                known[value] = _perform(instruction, known, len(pieces))
+                known[value] = _perform(instruction, known)
             for spent in instruction.spent:
                 del known[spent]
         for column, value in program.stores.items():
             targets, results = list(columns[column]), known[value]
             if torch.is_tensor(gate):
-                pairs = zip(results, targets, strict=True)
-                results = [torch.where(gate != 0, new, old) for new, old in pairs]
+                results = [torch.where(gate != 0, results[0], read(column)[0])]
+            if joined:
+                results = _unflatten_dense_tensors(results[0].to(targets[0].dtype), targets)
             if results[0] is not targets[0]:
                 torch._foreach_copy_(targets, results)
-        wide_float = widest_float(self.device)
-        return [
-            torch.stack([x.sum() for x in known[term]]).sum(dtype=wide_float)
-            for term in program.terms
-        ]
+        return [known[term][0].sum().to(widest_float(self.device)) for term in program.terms]
 
 
 def _uniforms(program: Program, options: list[Scalar], step: Scalar) -> dict[Value, Any]:
@@ -175,7 +184,7 @@ def _uniforms(program: Program, options: list[Scalar], step: Scalar) -> dict[Val
     return known
 
 
-def _perform(instruction: Instruction, known: Mapping[Value, Any], length: int) -> list[Tensor]:
+def _perform(instruction: Instruction, known: Mapping[Value, Any]) -> list[Tensor]:
     args = [known[arg] for arg in instruction.args]
     if instruction.foreach and not (instruction.op not in ("mul", "div") and _has_tensor(args)):
         scale = {}
@@ -189,8 +198,8 @@ def _perform(instruction: Instruction, known: Mapping[Value, Any], length: int) 
             getattr(torch, name + "_")(*args, **scale)
             return args[0]
         return getattr(torch, name)(*args, **scale)
-    spread = [[x] * length if v.uniform else x for v, x in zip(instruction.args, args, strict=True)]
-    return list(map(_FUNCTIONS[instruction.op], *spread))
+    operands = (x if v.uniform else x[0] for v, x in zip(instruction.args, args, strict=True))
+    return [_FUNCTIONS[instruction.op](*operands)]
 
 
 def _has_tensor(args: list[Any]) -> bool:

@@ -97,10 +97,11 @@ def _swap_mode(builder: Any, change: Callable[[Any], Any]) -> Any:
     if not _X86:
         return _I32(0)
     slot = cgutils.alloca_once(builder, _I32)
-    _call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), slot)
+    place = builder.bitcast(slot, ir.IntType(8).as_pointer())
+    _call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), place)
     before = builder.load(slot)
     builder.store(change(before), slot)
-    _call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), slot)
+    _call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), place)
     return before
 
 

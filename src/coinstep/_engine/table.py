@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -36,7 +36,7 @@ class Table:
         rows = list(zip(*self.columns, strict=True))
         self.device = rows[0][0].device
         shared = _overlapping(self.columns[0])
-        lanes: dict[Hashable, list[int]] = defaultdict(list)
+        lanes: dict[tuple[Any, ...], list[int]] = defaultdict(list)
         for number, row in enumerate(rows):
             self._check(row)
             dtypes = tuple(tensor.dtype for tensor in row)
@@ -45,7 +45,7 @@ class Table:
             lanes[kind, row[0].device, dtypes, number if number in shared else None].append(number)
         self.lanes: list[Lane] = [
             kind(tuple(zip(self.names, dtypes, strict=True)), numbers, self.columns)
-            for (kind, _, dtypes, _), numbers in lanes.items()  # type: ignore[misc]
+            for (kind, _, dtypes, _), numbers in lanes.items()
         ]
         tensors = list(chain(*self.columns))
         self._guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from .._base import Batch, FreeOptimizer, Group, ParamsT, Slot, squares, unless_zero
+from .._base.ledger import SHARED, as_vector
 from .._base.options import POSITIVE, Range, optional, whole
 from .._base.sample import Sample, sample_slot
 from .._base.sharding import add_over
 from .._engine import TINY, Scalar
 from ._gradient import gradient
+from ._peers import arrived_weights, await_weights
 
 
 def estimate(ops: Any, x: Any, *, beta3: Any, gain: Any, coupled: Any) -> tuple[Any, ...]:
@@ -149,6 +151,20 @@ class Prodigy(FreeOptimizer):
             slots["s"] = slots["moved"] = sample_slot(param, slots["exp_avg_sq"], group["slice_p"])
         return slots
 
+    def _adopt(self, group: Group, entries: list[tuple[Tensor, dict[str, Any]]]) -> None:
+        if "d_numerator" in group:
+            numbers = {"d": group["d"], "k": group["k"], "taken": math.inf}
+            numbers |= {"d_max": group.pop("d_max"), "numerator": group.pop("d_numerator")}
+            for param, entry in entries:
+                # prodigyopt keeps both flat, and a start of all zeros as a single number.
+                shape = param.shape if group["slice_p"] == 1 else entry["s"].shape
+                start = entry.pop("p0").expand_as(entry["s"])
+                if entry["s"].numel() == math.prod(shape):
+                    entry["s"], start = entry["s"].reshape(shape), start.reshape(shape)
+                entry["moved"], entry[SHARED] = -start, as_vector({**self._shared_start, **numbers})
+                del entry["step"]
+            await_weights(self, group)
+
     def _update(self, batches: list[Batch]) -> None:
         if not (batches := self._playing(batches)):
             return
@@ -162,6 +178,9 @@ class Prodigy(FreeOptimizer):
         passes, sums = [], []
         for batch in batches:
             group, rate = batch.group, unit * batch.lr
+            for param in arrived_weights(self, group):
+                moved = self.state[param]["moved"]
+                moved.add_(param.flatten()[:: group["slice_p"]].view_as(moved))
             decay = unless_zero(group["weight_decay"])
             history = {
                 "beta3": beta3,

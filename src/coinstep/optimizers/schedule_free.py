@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from .._base import Batch, Group, Optimizer, ParamsT, unless_zero
-from .._base.ledger import Ledger
+from .._base.ledger import GROUP, Ledger, as_vector
 from .._base.options import FINITE, NON_NEGATIVE, POSITIVE
 from .._engine import TINY, move
+from ._peers import arrived_weights, await_weights
 
 
 def schedule_free(
@@ -99,6 +100,7 @@ class ScheduleFreeAdamW(Optimizer):
     @torch.no_grad()
     def _switch(self, *, training: bool) -> None:
         for group in self.param_groups:
+            self._rebase(group)
             if group["train_mode"] != training:
                 towards_y = 1 / group["betas"][0] - 1
                 for param in group["params"]:
@@ -106,6 +108,18 @@ class ScheduleFreeAdamW(Optimizer):
                         lead = state["lead"].to(param.device)
                         param.add_(lead, alpha=towards_y if training else -towards_y)
                 group["train_mode"] = training
+
+    def _adopt(self, group: Group, entries: list[tuple[Tensor, dict[str, Any]]]) -> None:
+        if "weight_sum" in group:
+            numbers = {name: float(group.pop(name)) for name in self._group_start}
+            for _, entry in entries:
+                entry["lead"], entry[GROUP] = entry.pop("z"), as_vector(numbers)
+            await_weights(self, group)
+
+    def _rebase(self, group: Group) -> None:
+        for param in arrived_weights(self, group):
+            lead = self.state[param]["lead"].sub_(param)
+            lead.mul_(1 if group["train_mode"] else group["betas"][0])
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
@@ -124,6 +138,7 @@ class ScheduleFreeAdamW(Optimizer):
             raise RuntimeError("the model holds the averaged weights: call optimizer.train() first")
         for batch in batches:
             group, ledger = batch.group, self._ledger(batch.group)
+            self._rebase(group)
             ops, held, lr = ledger.ops, ledger.read(), move(batch.lr, ledger.device)
             k = held.k + 1
             lr = group["scheduled_lr"] = lr * ops.minimum(k / max(group["warmup_steps"], 1), 1.0)
