@@ -4,6 +4,7 @@ Import this module before `keras.saving.load_model`, so that Keras knows these c
 """
 
 import dataclasses
+import math
 import warnings
 from numbers import Real
 from types import SimpleNamespace
@@ -27,7 +28,8 @@ from .schedules import CosineDecay
 __all__ = ["COCOB", "Schedule"]
 
 _CONFIG_VERSION = 1
-_LEDGER = (*guard.START, "reach")
+# Saved models hold these numbers in this order.
+_LEDGER = ("peak", "recent", "taken", "skipped", "reach")
 # Keras computes in float32, and JAX and Apple's GPUs have nothing wider.
 _FLOAT32_ROUNDING = 1e-6
 
@@ -143,8 +145,12 @@ class COCOB(keras.optimizers.Optimizer):
         grads, shared = [_dense(grad) for grad in grads], self._read_ledger()
         rate = ops.convert_to_tensor(rate)
         norm = ops.sqrt(sum(ops.sum(ops.square(ops.cast(grad, "float32"))) for grad in grads))
-        shared.reach = ops.where(shared.peak > 0, shared.reach, _reach(variables))
-        sound = guard.screen(ops, shared, ops.where(rate > 0, _over_replicas(norm), 0.0))
+        shared.reach = ops.maximum(shared.reach, ops.where(shared.peak > 0, 0.0, _reach(variables)))
+        norm = ops.where(rate > 0, _over_replicas(norm), 0.0)
+        false_start = guard.is_false_start(shared, norm)
+        sound = guard.screen(ops, shared, ops.where(false_start, math.inf, norm))
+        for name in ("peak", "recent", "taken"):
+            setattr(shared, name, ops.where(false_start, 0.0, getattr(shared, name)))
         self._ledger.assign(ops.stack([getattr(shared, name) for name in _LEDGER]))
         super()._backend_update_step(grads, variables, ops.where(sound, rate, 0.0))
 
@@ -164,6 +170,8 @@ class COCOB(keras.optimizers.Optimizer):
             weight_decay=self.weight_decay if decays else None,
             reach=ops.cast(shared.reach, dtype),
         )
+        # After a false start no step counts as taken, and the games begin again.
+        old |= {name: ops.where(shared.taken > 0, old[name], 0.0) for name in STATE}
         for name, target in targets.items():
             self.assign(target, ops.where(learning_rate > 0, getattr(x, name), old[name]))
 

@@ -81,13 +81,14 @@ def test_the_reference_values_of_tensorflow_addons(alpha, steps, expected):
     assert weight.numpy() == pytest.approx(expected, abs=1e-6)
 
 
-@pytest.mark.parametrize(("scale", "decay"), [(1, 0.1), (1e-9, 0)])
-def test_it_follows_the_torch_optimizer_through_bad_batches(scale, decay):
+@pytest.mark.parametrize(("scale", "decay", "wild"), [(1, 0.1, 7), (1e-9, 0, 1)])
+def test_it_follows_the_torch_optimizer_through_bad_batches(scale, decay, wild):
     random = np.random.default_rng(0)
     start = 3 * random.standard_normal((2, 5), dtype="float32")
     gradients = scale * (random.standard_normal((30, 2, 5), dtype="float32") + 0.5)
-    gradients[7] *= 1e4
+    gradients[wild] *= 1e4
     gradients[12, 0, 0], gradients[15, 1, 1], gradients[20] = np.nan, np.inf, 0
+    # Step 0 has a rate of 0, so a wild step 1 is the first that is taken.
     curve = CosineDecay(30, warmup_steps=3, warmup_start=0)
 
     weights = [keras.Variable(row) for row in start]
