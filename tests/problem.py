@@ -91,7 +91,8 @@ def assert_equal(actual, expected):
 
 def python(code, *args, **env):
     """Start `code` in a new interpreter that can import these helpers."""
-    env = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), **env}
+    paths = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **env}
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen(command, env=env, text=True, **pipes)

@@ -34,7 +34,7 @@ def measure(name: str, shape: str, dtype: str, args: argparse.Namespace, probe: 
         row["compile_seconds"] = compiled.step() + compiled.step()
     times = race({"ours": ours.step} | {k: peer.step for k, peer in peers.items()}, args.seconds)
     row["seconds"], row["compiled_seconds"] = times.pop("ours"), times.pop("compiled", None)
-    row["peer"] = min(times, key=times.get)
+    row["peer"] = next(iter(times)) if args.against_default else min(times, key=times.get)
     row |= {"peer_seconds": times[row["peer"]], "all_peers": times, "weights": weights}
     row["state_bytes"] = ours.state_bytes() / weights
     if case.traffic and weights >= LARGE:
@@ -68,6 +68,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=0.2, help="for each optimizer in a cell")
     parser.add_argument("--compiled", action="store_true", help="add the peer under torch.compile")
+    parser.add_argument("--against-default", action="store_true", help="not the fastest peer")
     parser.add_argument("--out", type=Path, help="a JSON file whose matching rows are replaced")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 class SpentGradient(Tensor):
     """Stands where a freed gradient was. With None there, clipping would silently do nothing."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
 
     def __new__(cls, param: Tensor) -> SpentGradient:
         return Tensor._make_wrapper_subclass(
@@ -26,7 +26,7 @@ class SpentGradient(Tensor):
         return "SpentGradient()"
 
     @classmethod
-    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError(
             "step_in_backward() has already applied and freed this gradient, so it can't be "
             "accumulated, clipped, unscaled or averaged over ranks. Call optimizer.step() after "

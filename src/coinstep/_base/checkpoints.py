@@ -42,7 +42,8 @@ def read(
         raise ValueError(
             f"the checkpoint's groups hold {saved_sizes} parameters, and this optimizer's {sizes}"
         )
-    groups, states = [], {}
+    groups = []
+    states: dict[Tensor, dict[str, Any]] = {}
     for current, group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         group = dict(group)
         entries = [

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import gc
 import hashlib
 import linecache
 import os
 import sys
 import tempfile
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -16,6 +18,19 @@ from types import ModuleType
 from platformdirs import user_cache_path
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    # Numba's start-up makes so many objects that collecting takes as long as all the rest.
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def load(source: str) -> ModuleType:
     """Run `source` as a module named by its content. It sees `CACHED`: whether it is on disk."""
     name = "coinstep_kernel_" + hashlib.sha256(source.encode()).hexdigest()[:24]

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import cache
 
 from .trace import Program
 from .values import Value
@@ -36,7 +35,6 @@ class Instruction:
         return self.op in _FOREACH and not self.args[0].uniform
 
 
-@cache
 def instructions(program: Program, *, fuse: bool, overwrite: bool) -> list[Instruction]:
     """`fuse` needs options that are plain numbers. `overwrite` allows work in the columns."""
     results = {*program.stores.values(), *program.terms}
