@@ -36,11 +36,11 @@ def load_task(address: str) -> Task:
 
 def _load(place: str) -> types.ModuleType:
     path = Path(place).expanduser()
-    if path.suffix != ".py" and all(part.isidentifier() for part in place.split(".")):
+    if path.suffix.lower() != ".py" and all(part.isidentifier() for part in place.split(".")):
         return importlib.import_module(place)
     if not path.is_file():
         raise LabError(f"there is no file {path}")
-    if path.suffix != ".py":
+    if path.suffix.lower() != ".py":
         raise LabError(f"{path} is not a Python file")
     sys.path.insert(0, os.fspath(path.resolve().parent))
     # The file's own name may be taken, as that of random.py or test.py is.
