@@ -37,7 +37,7 @@ class Optimizer(torch.optim.Optimizer):
     _model_wide: ClassVar[tuple[str, ...]] = ()
     """Options that all groups must agree on."""
     _like_torch: ClassVar[bool] = False
-    """Whether state takes no more room than in torch.optim, even for bfloat16 weights."""
+    """Whether state takes no more room than in torch.optim, even for 16-bit weights."""
     _optional_state: ClassVar[tuple[str, ...]] = ()
     """State keys that an option switches on, so that a checkpoint may or may not hold them."""
     _shared_start: ClassVar[Mapping[str, float]] = {}

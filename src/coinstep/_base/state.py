@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._engine import COUNTER, FLOATS, same_order
+from .._engine import COUNTER, FLOATS, NARROW, same_order
 from .sharding import is_sharded, local, placed_like
 
 
@@ -26,7 +26,7 @@ def state_dtype(weights: torch.dtype, *, compact: bool, like_torch: bool) -> tor
     if weights == torch.float64:
         return torch.float32 if compact else weights
     # Never float16: squares of gradients leave its range at both ends.
-    narrow = compact or (like_torch and weights == torch.bfloat16)
+    narrow = compact or (like_torch and weights in NARROW)
     return torch.bfloat16 if narrow else torch.float32
 
 

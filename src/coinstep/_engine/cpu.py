@@ -19,7 +19,7 @@ from torch import Tensor
 
 from . import intrinsics
 from .cache import load
-from .lane import RawLane
+from .lane import CHUNK, RawLane
 from .scalars import Scalar
 from .trace import Layout, Program, dtype_name, fill
 from .values import INFIX
@@ -29,6 +29,8 @@ if numba.config.DISABLE_JIT:
 
 _FEATURES = binding.get_host_cpu_features()
 HAS_FLOAT16 = _FEATURES.get("f16c", False) or platform.machine().lower() in ("arm64", "aarch64")
+BLOCK, AHEAD = 128, 3072
+"""Elements between one round of prefetching and the next, and how many bytes ahead it reaches."""
 ELEMENTS_PER_THREAD = 32768
 """With less work than this, waking a thread costs more than it saves."""
 
@@ -43,15 +45,20 @@ from {intrinsics.__name__} import *
 """
 
 _KERNEL = """
+{setup}
+
 @cfunc(void(*[int64] * 6), cache=CACHED, error_model="numpy")
 def kernel(addresses, chunks, numbers, sums, first, last):
     mode = flush_subnormals()
     for chunk in range(first, last):
         row = load_int64(chunks, 4 * chunk)
         start = load_int64(chunks, 4 * chunk + 1)
+        end = start + load_int64(chunks, 4 * chunk + 2)
         {before}
-        for i in range(start, start + load_int64(chunks, 4 * chunk + 2)):
-            {body}
+        for block in range(start, end, BLOCK):
+            {ahead}
+            for i in range(block, min(block + BLOCK, end)):
+                {body}
         {after}
     restore_mode(mode)
 """
@@ -91,9 +98,11 @@ def source(program: Program) -> str:
     real, layout = dtype_name(program.dtype), program.layout
     spellings = {
         **INFIX,
-        # Numba widens integers at every operation; LLVM narrows them again for free.
         **{f"{op}:bits": f"int32({text})" for op, text in INFIX.items()},
+        "add:bits": "add32({0}, {1})",
+        "mul:bits": "multiply32({0}, {1})",
         "literal": "{detail!r}",
+        "literal:bits": "int32({detail})",
         "option": "load_float64(numbers, {detail})",
         "count": "float64(load{detail}(column{detail}, 0))",
         "load": real + "(load{detail}(column{detail}, i))",
@@ -127,14 +136,24 @@ def source(program: Program) -> str:
     for column, value in program.stores.items():
         dtype = layout[column][1]
         held = "float64" if dtype == torch.float64 else "float32"
-        body.append(f"store_{dtype_name(dtype)}(column{column}, i, {held}({program.name(value)}))")
+        body.append(f"store{column}(column{column}, i, {held}({program.name(value)}))")
     body += [f"sum{t} = accumulate(sum{t}, {term})" for t, term in terms]
     after = [f"store_float64(sums, chunk * {len(terms)} + {t}, float64(sum{t}))" for t, _ in terms]
 
-    loaders = "".join(
-        f"load{c} = load_{dtype_name(dtype)}\n" for c, (_, dtype) in enumerate(layout)
-    )
-    return _HEADER + loaders + fill(_KERNEL, before=before, body=body or ["pass"], after=after)
+    # Rounding several columns fills the CPU's window with arithmetic, which hides the next loads
+    # from it. Elsewhere the hardware's own prefetching does better alone.
+    rounds = sum(layout[column][1].itemsize == 2 for column in program.stores) > 1
+    ahead = [
+        f"prefetch(column{value.detail} + block * {size} + {AHEAD + line})"
+        for value in program.values
+        if rounds and value.op == "load" and (size := layout[value.detail][1].itemsize)
+        for line in range(0, BLOCK * size, 64)
+    ]
+    setup = [f"BLOCK = {BLOCK if rounds else CHUNK}"]
+    for c, (_, dtype) in enumerate(layout):
+        setup.append(f"load{c}, store{c} = accessors({dtype_name(dtype)!r}, {c})")
+    blocks = {"setup": setup, "before": before, "ahead": ahead, "after": after}
+    return _HEADER + fill(_KERNEL, body=body or ["pass"], **blocks)
 
 
 class _Threads(threading.local):
