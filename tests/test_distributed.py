@@ -1,6 +1,8 @@
 """Real processes on gloo, over loopback. `ranks.py` holds what they run."""
 
+import socket
 import sys
+from pathlib import Path
 
 import pytest
 import ranks
@@ -11,6 +13,7 @@ from table import FREE, TABLE, over
 from torch.testing import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
 @pytest.fixture(scope="module")
@@ -19,9 +22,10 @@ def folder(tmp_path_factory):
 
 
 def launch(folder, count, *scenarios):
-    env = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     code = "import ranks; ranks.main()"
-    for process in [python(code, folder, rank, count, *scenarios, **env) for rank in range(count)]:
+    for process in [
+        python(code, folder, rank, count, *scenarios, **LOOPBACK) for rank in range(count)
+    ]:
         finish(process)
     results = [torch.load(folder / f"{rank}of{count}.pt") for rank in range(count)]
 
@@ -97,3 +101,18 @@ def test_stepping_in_the_backward_pass_raises_under_ddp(row, two):
 @over(FREE)
 def test_a_bad_batch_on_one_rank_is_skipped_by_all(row, two):
     assert_close(two("bad_batch", row), alone(row, [step for step in range(STEPS) if step != 3]))
+
+
+def test_the_example_resumes_on_another_number_of_ranks(tmp_path):
+    def loss_on(count):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+        env |= {"WORLD_SIZE": str(count), **LOOPBACK}
+        example = Path(__file__).parents[1] / "examples/distributed.py"
+        code = f"import runpy; runpy.run_path({str(example)!r}, run_name='__main__')"
+        processes = [python(code, tmp_path, RANK=str(rank), **env) for rank in range(count)]
+        outputs = [finish(process)[0] for process in processes]
+        return float(outputs[0].split()[-1])
+
+    first = loss_on(2)
+    assert loss_on(1) < 0.8 * first

@@ -6,7 +6,8 @@ python benchmarks/step/speed.py [--optimizers ...] [--shapes ...] [--dtypes ...]
 import argparse
 import json
 import math
-import statistics
+import os
+import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -31,8 +32,12 @@ def measure(name: str, shape: str, dtype: str, args: argparse.Namespace, probe: 
         compiled = peers["compiled"] = build(next(iter(case.peers.values())))
         compiled.step()
         compiled.call = torch.compile(compiled.call)
-        row["compile_seconds"] = compiled.step() + compiled.step()
-    times = race({"ours": ours.step} | {k: peer.step for k, peer in peers.items()}, args.seconds)
+        start = sum(os.times()[:4])
+        compiled.step(), compiled.step()
+        row["compile_cpu_seconds"] = sum(os.times()[:4]) - start
+    runners = {"ours": ours.step} | {label: peer.step for label, peer in peers.items()}
+    times = race(runners | ({"probe": probe} if weights >= LARGE else {}), args.seconds)
+    bandwidth = probe.bytes / times.pop("probe", math.inf)
     row["seconds"], row["compiled_seconds"] = times.pop("ours"), times.pop("compiled", None)
     row["peer"] = next(iter(times)) if args.against_default else min(times, key=times.get)
     row |= {"peer_seconds": times[row["peer"]], "all_peers": times, "weights": weights}
@@ -41,7 +46,7 @@ def measure(name: str, shape: str, dtype: str, args: argparse.Namespace, probe: 
         state = next(t for t in ours.optimizer.state[ours.params[0]].values() if t.ndim == 2)
         sizes = DTYPES[dtype].itemsize, DTYPES[dtype].itemsize, state.itemsize
         row["moved_bytes"] = sum(n * size for n, size in zip(case.traffic, sizes, strict=True))
-        row["bandwidth"] = 1 / statistics.median(probe() for _ in range(5))
+        row["bandwidth"] = bandwidth
         row["share_of_limit"] = row["moved_bytes"] * weights / row["seconds"] / row["bandwidth"]
     return row
 
@@ -54,7 +59,8 @@ def describe(row: dict) -> str:
     if "bandwidth" in row:
         text += f"{row['share_of_limit']:5.0%} of {row['bandwidth'] / 1e9:.0f} GB/s"
     if row["compiled_seconds"]:
-        text += f"  compiled {row['compiled_seconds'] * 1e3:.3f} ms, {row['compile_seconds']:.0f} s"
+        text += f"  compiled {row['compiled_seconds'] * 1e3:.3f} ms"
+        text += f" after {row['compile_cpu_seconds']:.0f} CPU s"
     return text
 
 
@@ -72,6 +78,9 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="a JSON file whose matching rows are replaced")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
+    # A cold cache, and compilers that are our own children, so that their time is counted.
+    cache = tempfile.TemporaryDirectory()
+    os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache.name, TORCHINDUCTOR_COMPILE_THREADS="1")
     probe = Bandwidth(args.device)
     saved = json.loads(args.out.read_text()) if args.out and args.out.exists() else {}
     for dtype in args.dtypes:

@@ -67,10 +67,10 @@ class Bandwidth:
 
     def __init__(self, device: str) -> None:
         self.a, self.b = torch.ones(2, 1 << (26 if device == "cpu" else 29), device=device)
-        self.device = device
+        self.device, self.bytes = device, 3 * self.a.nbytes
 
     def __call__(self) -> float:
-        """Seconds per byte, by the faster of `a.add_(b)` and `a.copy_(b)`."""
-        add = seconds(lambda: self.a.add_(self.b), self.device) / 3
-        copy = seconds(lambda: self.a.copy_(self.b), self.device) / 2
-        return min(add, copy) / self.a.nbytes
+        """Seconds to move `bytes`, by the faster of `a.add_(b)` and `a.copy_(b)`."""
+        add = seconds(lambda: self.a.add_(self.b), self.device)
+        copy = seconds(lambda: self.a.copy_(self.b), self.device) * 3 / 2
+        return min(add, copy)
