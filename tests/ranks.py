@@ -98,11 +98,11 @@ def resume(row, folder):
 
 
 def zero(row, folder):
+    options = {"lr": 1.0, **row.options, **({"fsdp_in_use": True} if row.name == "Prodigy" else {})}
+
     def start():
         model = nn.parallel.DistributedDataParallel(build())
-        return model, ZeroRedundancyOptimizer(
-            model.parameters(), row.cls, **{"lr": 1.0, **row.options}
-        )
+        return model, ZeroRedundancyOptimizer(model.parameters(), row.cls, **options)
 
     model, optimizer = start()
     train(model, optimizer, range(HALF), share=my_share())

@@ -33,6 +33,16 @@ def test_optimizers_that_need_all_gradients_refuse(row):
         row(network().parameters()).step_in_backward()
 
 
+def test_a_loop_that_never_calls_step_trains_alike():
+    model, control = network(), network()
+    coinstep.ScheduleFreeAdamW(model.parameters()).step_in_backward()
+    for step in range(5):
+        model.zero_grad()
+        loss_of(model, step).backward()
+    fit(control, coinstep.ScheduleFreeAdamW(control.parameters()), 5)
+    assert_equal(model.state_dict(), control.state_dict())
+
+
 def test_only_one_gradient_is_held_at_a_time():
     model, grads, alive = network(), [], []
 

@@ -89,7 +89,7 @@ def test_zero_redundancy_resumes_bit_equal(row, two):
     unbroken, resumed = two("zero", row)
     assert_equal(resumed, unbroken)
     # Each rank's optimizer sees only its own parameters, and finds its own step size for them.
-    if row.name not in ("Auto", "KT", "Prodigy"):
+    if row.name not in ("Auto", "KT"):
         assert_close(unbroken, alone(row))
 
 

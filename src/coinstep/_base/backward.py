@@ -71,6 +71,10 @@ class BackwardStepping:
 
     @torch.no_grad()
     def _step(self, index: int, param: Tensor) -> None:
+        if param in self._stepped:
+            # The gradients were cleared with no call of step(), so the last step is still open.
+            self._stepped.clear()
+            self._optimizer._settle()
         self._optimizer._apply([(self._optimizer.param_groups[index], [param])])
         param.grad = SpentGradient(param)
         self._stepped[param] = None

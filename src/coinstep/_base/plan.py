@@ -12,7 +12,7 @@ from torch import Tensor
 from .._engine import COUNTER
 from .batch import Batch
 from .options import Group
-from .sharding import is_sharded, process_groups
+from .sharding import process_groups
 from .sparse import SparseBatch
 from .state import check_shapes, check_trainable, complete
 
@@ -102,7 +102,7 @@ def _sort(optimizer: Optimizer, group: Group, params: Sequence[Any]) -> list[_En
         fresh = any(key not in state for key in keys if key != COUNTER)
         complete_state(optimizer, group, param)
         sparse = param.grad.layout != torch.strided
-        alike = (param.device, param.dtype, is_sharded(param), process_groups(param))
+        alike = (param.device, param.dtype, type(param), process_groups(param))
         kinds[keys, fresh, sparse, alike, optimizer._kind(group, param)].append(row)
     plan = []
     for (keys, fresh, sparse, *_), rows in kinds.items():  # type: ignore[assignment]

@@ -144,13 +144,14 @@ def same_order(a: Tensor, b: Tensor) -> bool:
 def _plain(tensor: Tensor) -> bool:
     return (
         type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and (tensor.is_cpu or tensor.is_cuda)
         and tensor.layout == torch.strided
         and not tensor.is_neg()
     )
 
 
 def _freed(tensor: Tensor) -> bool:
-    return _plain(tensor) and not tensor.is_meta and tensor.numel() > 0 and not _address(tensor)
+    return _plain(tensor) and tensor.numel() > 0 and not _address(tensor)
 
 
 def _overlapping(tensors: Sequence[Tensor]) -> set[int]:
@@ -160,6 +161,8 @@ def _overlapping(tensors: Sequence[Tensor]) -> set[int]:
         if _plain(tensor) and tensor.numel() and (start := _address(tensor)):
             last = sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
             spans.append((start, start + (last + 1) * tensor.element_size(), number))
+        else:
+            spans.append((id(tensor), id(tensor) + 1, number))
     found, reach, holder = set(), 0, 0
     for start, end, number in sorted(spans):
         if start < reach:

@@ -193,7 +193,9 @@ class Prodigy(FreeOptimizer):
             sums.append([grads, d / d0 * rate * progress, norm])
             passes.append((batch, sample, rate, decay, history))
         totals = self._total(sums)
-        if options["fsdp_in_use"] and not any(batch.peers for batch in batches):
+        # FSDP1 marks the parameters that it has flattened, and prodigyopt goes by that too.
+        flat_shards = options["fsdp_in_use"] or hasattr(batches[0].params[0], "_fsdp_flattened")
+        if flat_shards and not any(batch.peers for batch in batches):
             totals = add_over([torch.distributed.group.WORLD], totals, ledger.device)
         sound = self._estimate_d(ops, shared, d, beta3, *totals)
         ledger.write(shared)
