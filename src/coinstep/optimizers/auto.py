@@ -14,29 +14,35 @@ from torch import Tensor
 
 from .._base import Batch, FreeOptimizer, Group, ParamsT, Slot, unless_zero
 from .._base.options import Range, optional, whole
-from .._engine import TINY, Scalar, move
+from .._engine import TINY, Scalar, move, on_host
 from . import auto_bettor as bettor
 from .auto_direction import LARGE, Whitener, factor_slots, matrix_shape, start_factors
 
-MOMENTUM = 0.85
-VECTOR_MEMORY = 0.99
-NOISE = 1e-7
+MOMENTUM = 0.78
+VECTOR_STRIDE = 1.5
+"""Biases and gains are few, and can take longer steps than matrices."""
+NOISE = 1e-8
 """A vector's gradients count as rounding error when they are this small beside the model's."""
-WARM_UP = 0.05
+WARM_UP, DECAY = 0.05, 0.7
+"""The shares of the run over which the schedule rises, and falls."""
+BLIND_STEPS = 16
+"""On an accelerator we can't see which step is the first real one, so this many act as if."""
 
 
 def survey(ops: Any, x: Any) -> tuple[Any, Any]:
-    return x.grad * x.grad, -x.grad * x.moved
+    return x.grad * x.grad, x.grad * (x.start - x.weight) * ops.minimum(x.step, 1.0)
 
 
-def gather_momentum(ops: Any, x: Any, *, beta: Any) -> None:
+def remember(ops: Any, x: Any, *, beta: Any) -> None:
+    x.start = ops.where(x.step > 1, x.start, x.weight)
     x.momentum = ops.lerp(x.momentum, x.grad, 1 - beta)
 
 
 def descend(x: Any, direction: Any, rate: Any, decay: Any) -> tuple[Any]:
     if decay is not None:
-        x.weight, x.moved = (1 - rate * decay) * x.weight, (1 - rate * decay) * x.moved
-    x.weight, x.moved = x.weight - rate * direction, x.moved - rate * direction
+        # The start decays too, so that the bettor judges only what the gradients did.
+        x.weight, x.start = (1 - rate * decay) * x.weight, (1 - rate * decay) * x.start
+    x.weight = x.weight - rate * direction
     return (x.grad * direction,)
 
 
@@ -45,26 +51,25 @@ def move_matrix(ops: Any, x: Any, *, rate: Any, decay: Any) -> tuple[Any]:
 
 
 def move_vector(ops: Any, x: Any, *, rate: Any, decay: Any, beta: Any, eps: Any) -> tuple[Any]:
-    gather_momentum(ops, x, beta=beta)
-    weight = ops.maximum(2 / (x.step + 1), 1 - VECTOR_MEMORY)
-    x.mean_square = ops.lerp(x.mean_square, x.grad * x.grad, weight)
+    remember(ops, x, beta=beta)
+    x.mean_square = ops.lerp(x.mean_square, x.grad * x.grad, ops.maximum(2 / (x.step + 1), 0.01))
     direction = x.momentum / (1 - beta**x.step) / (ops.sqrt(x.mean_square) + eps)
-    return descend(x, direction, rate, decay)
+    return descend(x, VECTOR_STRIDE * direction, rate, decay)
 
 
 def schedule(ops: Any, taken: Scalar, total_steps: int | None) -> Scalar:
-    """A linear rise over the first 5% of the steps, then a linear fall that holds its last value."""
+    """γ after `taken` steps: a linear rise, a plateau, and a linear fall whose last value holds."""
     if total_steps is None:
         return 1.0
-    warm_up = max(round(WARM_UP * total_steps), 1)
-    falling = ops.maximum(total_steps - taken, 1.0) / max(total_steps - warm_up, 1)
-    return ops.minimum(ops.minimum((taken + 1) / warm_up, falling), 1.0)
+    rising = (taken + 1) / max(round(WARM_UP * total_steps), 1)
+    falling = ops.maximum(total_steps - taken, 1.0) / (DECAY * total_steps)
+    return ops.minimum(ops.minimum(rising, falling), 1.0)
 
 
 class Auto(FreeOptimizer):
     """Trains any model with no learning rate to tune.
 
-    For a matrix with gradient G, and Δ for the sum of its own moves::
+    For a matrix W that started at W₀, with gradient G::
 
         M ← βM + (1 − β)G
         L ← average of G R⁻¹ Gᵀ          R ← average of Gᵀ L⁻¹ G
@@ -72,7 +77,7 @@ class Auto(FreeOptimizer):
         W ← W − lr·γ·S·(U + λW)
 
     Vectors take Adam's direction. γ is the schedule. The step size S, one for the model, is the
-    wealth of a bettor whose coin is −⟨G, Δ⟩: it wins while longer steps would have done better.
+    wealth of a bettor whose coin is ⟨G, W₀ − W⟩: it wins while longer steps would do better.
 
     Args:
         total_steps: how many steps the run will take. Auto then warms up and decays by itself.
@@ -125,7 +130,7 @@ class Auto(FreeOptimizer):
         """lr·γ·S for each group's next step, on the scale of AdamW's `lr`. 0 before the first."""
         ledger = self._ledger()
         shared = ledger.read()
-        gamma = schedule(ledger.ops, shared.steps, self.param_groups[0]["total_steps"])
+        gamma = schedule(ledger.ops, shared.taken, self.param_groups[0]["total_steps"])
         return [
             float(group["lr"]) * float(gamma) * min(float(shared.wealth), _cap(group))
             for group in self.param_groups
@@ -135,7 +140,7 @@ class Auto(FreeOptimizer):
         return matrix_shape(param) is not None
 
     def _buffers(self, group: Group, param: Tensor) -> tuple[str, ...]:
-        return ("step", "momentum", "moved", *(() if matrix_shape(param) else ("mean_square",)))
+        return ("step", "momentum", "start", *(() if matrix_shape(param) else ("mean_square",)))
 
     def _slots(self, group: Group, param: Tensor) -> dict[str, Slot]:
         slots = super()._slots(group, param)
@@ -152,57 +157,93 @@ class Auto(FreeOptimizer):
     def _forget(self) -> None:
         super()._forget()
         self._whiteners: WeakKeyDictionary[Batch, Whitener] = WeakKeyDictionary()
+        self._last_lr = 0.0
+        self._said: set[str] = set()
 
     def _update(self, batches: list[Batch]) -> None:
         if not (batches := self._playing(batches)):
             return
         ledger = self._ledger()
         ops, shared = ledger.ops, ledger.read()
-        squares, onward = self._total([self._survey(batch) for batch in batches])
+        sums = []
+        for batch in batches:
+            squares, onward = batch.run(survey, gate=self._gate(batch))
+            # A group held at its cap would not follow the bettor, so it has no say.
+            sums.append(
+                [squares, onward * (move(shared.wealth, batch.device) <= _cap(batch.group))]
+            )
+        squares, onward = self._total(sums)
         sound = self._screen(ops, shared, ops.sqrt(squares))
         if isinstance(sound, Tensor) or sound:
+            self._check_schedule(batches[0].group, shared.taken)
             self._take_step(ops, shared, batches, sound, onward)
         ledger.write(shared)
         for group in self.param_groups:
             group["step_size"] = ops.minimum(shared.wealth, _cap(group))
 
-    def _survey(self, batch: Batch) -> list[Scalar]:
-        batch._counted = True
-        sums = batch.run(survey, gate=self._gate(batch))
-        batch._counted = False
-        return sums
-
     def _take_step(
         self, ops: Any, shared: Any, batches: list[Batch], sound: Scalar, onward: Scalar
     ) -> None:
         device = self._ledger().device
-        if isinstance(shared.steps, Tensor) or not shared.steps:
-            first = bettor.first_wealth(batches, device)
-            shared.wealth = ops.where(sound & (shared.steps == 0), first, shared.wealth)
-        # A bettor that no group listens to would grow rich without limit.
-        shared.wealth = ops.minimum(shared.wealth, max(map(_cap, self.param_groups)))
-        gamma = schedule(ops, shared.steps, self.param_groups[0]["total_steps"])
+        before = ops.where(sound, shared.taken - 1, shared.taken)
+        if before == 0 if on_host(device) else self._screened <= BLIND_STEPS:
+            typical = bettor.typical_size(batches, device)
+            first = typical * bettor.first_share(batches)
+            shared.typical = ops.where(before == 0, typical, shared.typical)
+            shared.wealth = ops.where(before == 0, first, shared.wealth)
+        # A bettor that no group follows would grow rich without limit.
+        highest = max(_cap(batch.group) for batch in batches)
+        shared.wealth = ops.minimum(shared.wealth, highest)
+        gamma = schedule(ops, before, self.param_groups[0]["total_steps"])
         promises = []
         for batch in batches:
-            size = move(gamma * ops.minimum(shared.wealth, _cap(batch.group)), batch.device)
-            promise = self._move(batch, size * batch.lr, self._gate(batch, sound), shared)
-            promises.append([size * batch.lr * promise / (1 - MOMENTUM)])
+            size = gamma * ops.minimum(shared.wealth, _cap(batch.group))
+            rate = batch.lr * move(size, batch.device)
+            slope = self._move(batch, rate, self._gate(batch, sound), shared)
+            promises.append([rate * slope / (1 - MOMENTUM)])
+        (promised,) = self._total(promises)
         pace = gamma * reduce(ops.maximum, [move(batch.lr, device) for batch in batches])
-        for name, new in bettor.bet(ops, shared, onward, *self._total(promises), pace).items():
+        for name, new in bettor.bet(ops, shared, onward, promised, pace, highest).items():
             setattr(shared, name, ops.where(sound, new, getattr(shared, name)))
 
     def _move(self, batch: Batch, rate: Scalar, gate: Scalar, shared: Any) -> Scalar:
         """Update a batch's weights, and return ⟨G, U⟩."""
         step = {"gate": gate, "rate": rate, "decay": unless_zero(batch.group["weight_decay"])}
         if "mean_square" in batch.keys:
-            eps = move(NOISE * shared.recent + TINY**0.5, batch.device)
+            eps = move(NOISE * shared.peak + TINY**0.5, batch.device)
             return batch.run(move_vector, beta=MOMENTUM, eps=eps, **step)[0]
-        batch.run(gather_momentum, gate=gate, beta=MOMENTUM)
+        batch.run(remember, gate=gate, beta=MOMENTUM)
         whitener = self._whiteners.get(batch)
         if whitener is None or not whitener.is_current(batch):
             whitener = self._whiteners[batch] = Whitener(batch)
-        directions = whitener.directions(batch, move(shared.steps + 1, batch.device), gate)
+        if whitener.youngest() < (1 if on_host(batch.device) else BLIND_STEPS):
+            bettor.set_strides(batch, move(shared.typical, batch.device))
+        directions = whitener.directions(batch, move(shared.taken, batch.device), gate)
         return batch.run(move_matrix, extra={"direction": directions}, **step)[0]
+
+    def _check_schedule(self, group: Group, taken: Scalar) -> None:
+        if (total_steps := group["total_steps"]) is None:
+            return
+        if isinstance(lr := group["lr"], Tensor):
+            decays = "initial_lr" in group
+        else:
+            decays = group is self.param_groups[0] and lr < self._last_lr
+            self._last_lr = lr if group is self.param_groups[0] else 0.0
+        if decays:
+            self._say(
+                "Auto has total_steps and its lr is being lowered, so the decay applies twice. "
+                "Leave out either total_steps or the scheduler"
+            )
+        if (self._screened if isinstance(taken, Tensor) else taken) > total_steps:
+            self._say(
+                f"Auto has gone past total_steps={total_steps}, and its steps stay as short as "
+                "the last one. To train on, raise total_steps in every group"
+            )
+
+    def _say(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            warnings.warn(message, stacklevel=2)
 
 
 def _cap(group: Group) -> float:

@@ -11,65 +11,94 @@ from torch import Tensor
 
 from .._base import Batch
 from .._base.sharding import add_over
-from .._engine import Scalar, move, widest_float
+from .._engine import TINY, Scalar, move, widest_float
 from .auto_direction import matrix_shape
+from .auto_factors import LONGEST_WHITENED
 
-FIRST_SHARE, SMALL_MODEL = 0.2, 90_000
-"""A small model's first wealth is this share of its weights' size. It falls as 1/√weights."""
+FIRST_SHARE = 0.35
+"""A small model's first wealth is this share of the size of its typical weights."""
+SMALL_MODEL, SIZE_POWER = 90_000, 0.6
+"""Past this many weights the share falls, as this power of their number."""
 ZERO_SIZE = 0.02
 """Stands in for the size of weights that are all zero."""
-BET, DELAY = 1.5, 3.0
+LONGEST_STRIDE = 8.0
+"""A table of large weights takes steps of up to this many times the others'."""
+BET, DELAY = 1.25, 3.0
 """Round t stakes BET / (t + DELAY) of the wealth."""
-EDGE = 0.1
+EDGE = 0.02
 """Tilts the coin: noise counts against a long step, yet the decay will remove much of it."""
+RESERVE = 0.33
+"""The share of its wealth that the bettor can lose only slowly."""
 LARGEST_WIN = 0.3
-UNIT_PACE = 4.0
-"""At step t, the coin's unit averages over about the last t / UNIT_PACE steps."""
-STAKE_POWER = 1
+"""No round changes the logarithm of the wealth by more than this."""
 
-START = {"steps": 0.0, "wealth": 0.0, "rounds": 0.0, "unit": 0.0}
+START = {"wealth": 0.0, "reserve": 0.0, "unit": 0.0, "typical": 0.0}
 
 
-def first_wealth(batches: Sequence[Batch], device: torch.device) -> Scalar:
-    """A step that is small for the smallest weight matrix, and smaller in a larger model."""
-    sizes, of_matrices, count = [], [], 0
-    for batch in batches:
-        parts = [part for part in batch.column("weight")]
-        wide = torch.promote_types(parts[0].dtype, torch.float32)
-        squares = [norm**2 for norm in torch._foreach_norm(parts, dtype=wide)]
-        squares = add_over(batch.peers, squares, batch.device) if batch.peers else squares
-        for param, square in zip(batch.params, squares, strict=True):
-            weights = param.numel() * (2 if param.is_complex() else 1)
-            sizes.append(torch.as_tensor(square / max(weights, 1)).to(device, widest_float(device)))
-            of_matrices += sizes[-1:] if matrix_shape(param) else []
-            count += weights
-    size = _smallest(sizes).nan_to_num(ZERO_SIZE)
-    if of_matrices:
-        size = _smallest(of_matrices).nan_to_num(ZERO_SIZE)
-    return move(size * (FIRST_SHARE * min(1, math.sqrt(SMALL_MODEL / max(count, 1)))), device)
-
-
-def _smallest(mean_squares: list[Tensor]) -> Tensor:
-    """The smallest size but for zeros, and for the odd tensor that starts as good as zero."""
-    sizes = torch.stack(mean_squares).sqrt()
-    sizes = torch.where(sizes > 0, sizes, math.nan)
-    return torch.maximum(sizes.nan_to_num(math.inf).min(), sizes.nanmedian() / 8)
-
-
-def bet(ops: Any, shared: Any, onward: Scalar, promised: Scalar, pace: Scalar) -> dict[str, Scalar]:
-    """Play one round, and return the bettor's new numbers.
+def bet(
+    ops: Any, shared: Any, onward: Scalar, promised: Scalar, pace: Scalar, cap: float
+) -> dict[str, Scalar]:
+    """Play a round, and return the bettor's new numbers.
 
     Args:
-        onward: −⟨g, Δ⟩, how fast the loss would fall if all steps so far had been longer.
-        promised: how much this gradient's own steps, all added up, promise to lower its loss.
-        pace: the schedule's multiplier. Steps that it shortens say less about the wealth.
+        onward: ⟨g, w₀ − w⟩, how fast the loss would fall if all steps so far had been longer.
+        promised: how much this gradient's own steps, added up, promise to lower its batch's loss.
+        pace: the schedule's multiplier. Steps that it shortens say little about the wealth.
     """
-    steps, full = shared.steps + 1, shared.wealth * pace + 1e-300
-    unit = shared.unit + UNIT_PACE / (steps - 1 + UNIT_PACE) * (
-        ops.abs(promised) / full - shared.unit
+    t, step = shared.taken, shared.wealth * pace + TINY
+    # The unit's memory grows with the run, so the coin fades when the gradients do.
+    unit = shared.unit + 12 / (t + 11) * (ops.abs(promised) / step - shared.unit)
+    coin = ops.where(unit > 0, (onward + EDGE * promised) / (unit * step + TINY), 0.0)
+    stake = BET / (t + DELAY) * ops.minimum(pace, 1.0) ** 2
+    win = ops.maximum(ops.minimum(stake * coin, LARGEST_WIN), -LARGEST_WIN)
+    # After an overshoot the coin loses until the weights are back, and a ruined bettor could not
+    # bring them back. So it keeps a reserve, which shrinks no faster than noise alone would ask.
+    reserve = shared.reserve * (1 - stake / 2)
+    wealth = ops.minimum(ops.maximum(shared.wealth * math.e**win, reserve), cap)
+    return {"wealth": wealth, "reserve": ops.maximum(reserve, RESERVE * wealth), "unit": unit}
+
+
+def first_share(batches: Sequence[Batch]) -> float:
+    """The more weights move at once, the less each may. A table's idle rows don't count."""
+    count = 1
+    for param in (param for batch in batches for param in batch.params):
+        count += min(param.numel(), 8 * _short_side(param) ** 2)
+    return FIRST_SHARE * min(1, (SMALL_MODEL / count) ** SIZE_POWER)
+
+
+def typical_size(batches: Sequence[Batch], device: torch.device) -> Scalar:
+    """The size of the typical weight matrix, or vector if there is none. Zeros don't count."""
+    batches = [batch for batch in batches if matrix_shape(batch.params[0])] or batches
+    found = torch.cat([_sizes(batch, "weight").to(device) for batch in batches])
+    found = torch.where(found > 0, found, math.nan)
+    votes = torch.stack(
+        [found.new_full((), _short_side(p) ** 2) for batch in batches for p in batch.params]
     )
-    coin = ops.where(unit > 0, (onward + EDGE * promised) / (unit * full + 1e-300), 0.0)
-    stake = ops.minimum(pace, 1.0) ** STAKE_POWER
-    rounds = shared.rounds + stake
-    win = ops.maximum(ops.minimum(BET * stake / (rounds + DELAY) * coin, LARGEST_WIN), -LARGEST_WIN)
-    return {"steps": steps, "wealth": shared.wealth * math.e**win, "rounds": rounds, "unit": unit}
+    # Wide matrices have the most say, unless most of the others are smaller.
+    found, order = found.sort()
+    votes = (votes[order] * found.isfinite()).cumsum(0)
+    by_width = torch.where(votes >= 0.4 * votes[-1], found.nan_to_num(math.inf), math.inf).min()
+    return move(torch.minimum(by_width, found.nanmedian()).nan_to_num(ZERO_SIZE), device)
+
+
+def set_strides(batch: Batch, typical: Scalar) -> None:
+    """An embedding table often starts far larger than the layers, and has further to go."""
+    strides = (_sizes(batch, "start") / (2 * typical + TINY)).clamp(1, LONGEST_STRIDE)
+    for param, state, stride in zip(batch.params, batch.states, strides, strict=True):
+        if len(param) > max(LONGEST_WHITENED, param.numel() // len(param)):
+            state["stride"].copy_(stride)
+
+
+def _short_side(param: Tensor) -> int:
+    return min(matrix_shape(param) or (param.numel(),))
+
+
+def _sizes(batch: Batch, column: str) -> Tensor:
+    """The root mean square of each tensor in a column, over all its shards."""
+    wide = widest_float(batch.device)
+    squares = [torch.linalg.vector_norm(part, dtype=wide) ** 2 for part in batch.column(column)]
+    if batch.peers:
+        squares = add_over(batch.peers, squares, batch.device)
+    counts = [max(param.numel() * (2 if param.is_complex() else 1), 1) for param in batch.params]
+    means = [torch.as_tensor(s / n, dtype=wide) for s, n in zip(squares, counts, strict=True)]
+    return torch.stack(means).sqrt()

@@ -15,16 +15,16 @@ from .._base import Batch, Slot
 from .._base.sharding import from_local, local, placed_like, whole
 from .._engine import TINY, Scalar, capturing, on_host
 from ._newton_schulz import product_dtype
-from .auto_factors import Blocks, Lines, factor_shape
+from .auto_factors import Blocks, Lines, cast, factor_shapes
 
 RMS = 0.25
 """The size of a direction's elements: that of Adam's on noisy gradients."""
-SIZE_MEMORY = 0.9
-"""A direction is divided by its recent peak size, so it fades when its gradients stop."""
-BLOCK_PACE, LINE_PACE = 8, 2
-"""At step t, a covariance averages over about the last t / pace steps."""
-EARLY, LONGEST_WAIT = 8, 32
-REFRESH = 2.0
+LOOK_AHEAD = 0.15
+"""The share of the latest gradient that joins the momentum, as in Nesterov's method."""
+PEAK_MEMORY = 0.85
+"""A direction is divided by its recent peak norm, so that it fades when its gradients stop."""
+EARLY = 6
+"""For this many steps both sides are refreshed every time. After that they take turns."""
 LARGE = 1 << 15
 """From this many weights, a matrix's momentum is bfloat16, as are its products on a CPU."""
 STACK = 1 << 20
@@ -43,51 +43,55 @@ def matrix_shape(param: Tensor) -> tuple[int, int] | None:
 
 def factor_slots(param: Tensor, rows: int, columns: int) -> dict[str, Slot]:
     dtype = torch.promote_types(param.dtype.to_real(), torch.float32)
-    # The age decides which work is done, so it must be readable without waiting for a device.
-    slots = {"size": Slot(dtype, ()), "age": Slot(torch.float64, (), torch.device("cpu"))}
+    slots = {
+        "peak": Slot(dtype, ()),
+        "stride": Slot(dtype, (), fill=1.0),
+        # It decides which work is done, so it must be readable without waiting for a device.
+        "age": Slot(torch.float64, (), torch.device("cpu")),
+    }
     for side, lengths in zip(SIDES, ((rows, columns), (columns, rows)), strict=True):
-        slots[f"{side}_covariance"] = Slot(dtype, factor_shape(*lengths))
-        slots[f"{side}_root"] = Slot(dtype, factor_shape(*lengths), fill=1.0)
+        for name, shape in factor_shapes(*lengths).items() if lengths[0] > 1 else ():
+            slots[f"{side}_{name}"] = Slot(dtype, shape, fill=float(name == "root"))
     return slots
 
 
 def start_factors(state: dict[str, Any]) -> None:
-    for root in (state[f"{side}_root"] for side in SIDES):
-        if root.ndim == 3:
-            root.zero_().diagonal(0, 1, 2).fill_(1)
+    for side in SIDES:
+        if f"{side}_steadiness" in state:
+            state[f"{side}_root"].zero_().diagonal(0, 1, 2).fill_(1)
 
 
-def is_due(age: int) -> bool:
-    """Whether to refresh the roots: every √age steps or so, as the covariances settle."""
-    if age > LONGEST_WAIT**2:
-        return age % LONGEST_WAIT == 0
-    return int(REFRESH * math.sqrt(age)) > int(REFRESH * math.sqrt(age - 1))
+def refreshes_by(age: int) -> int:
+    """Roots are found less often as the covariances settle, and at least every 100 steps."""
+    return int(math.sqrt(age) + age / 100)
 
 
 class Stack:
-    """Matrices of one shape. Their states' factors become views of stacked tensors."""
+    """Matrices of one shape. The factors in their states become views of stacked tensors."""
 
     def __init__(self, members: list[int], batch: Batch) -> None:
         self.members, param = members, batch.params[members[0]]
-        self.shape = rows, columns = matrix_shape(param)  # type: ignore[misc]
+        self.shape: tuple[int, int] = matrix_shape(param)  # type: ignore[assignment]
         self.stacked: dict[str, Tensor] = {}
         self._views = []
         with torch.inference_mode(False):
-            for key, slot in factor_slots(param, rows, columns).items():
+            for key, slot in factor_slots(param, *self.shape).items():
                 stacked = torch.stack([batch.states[member][key] for member in members])
                 self.stacked[key] = stacked = stacked.to(slot.device or batch.device, slot.dtype)
                 for member, view in zip(members, stacked.detach(), strict=True):
                     batch.states[member][key] = view
                     self._views.append((member, key, view))
         self.ages = self.stacked.pop("age").numpy()
-        self.size = self.stacked["size"].view(-1, 1, 1)
-        self.sides: list[Any] = []
+        self.peak, self.stride = (self.stacked[key].view(-1, 1, 1) for key in ("peak", "stride"))
+        self.sides: list[Blocks | Lines] = []
         for dim, side in enumerate(SIDES, 1):
-            covariance, root = self.stacked[f"{side}_covariance"], self.stacked[f"{side}_root"]
-            self.sides.append((Blocks if root.ndim == 4 else Lines)(covariance, root, dim))
-        self.dtype = self.size.dtype
-        if on_host(batch.device) and rows * columns >= LARGE and self.dtype == torch.float32:
-            self.dtype = product_dtype(batch.device)
+            if held := [value for key, value in self.stacked.items() if key.startswith(side)]:
+                self.sides.append((Blocks if len(held) == 3 else Lines)(dim, *held))
+        self.norm = RMS * math.sqrt(math.prod(self.shape))
+        # Products with a short side are bound by memory, and would only pay for the conversions.
+        heavy = math.prod(self.shape) >= LARGE and min(self.shape) >= 32
+        narrow = heavy and on_host(batch.device) and self.peak.dtype == torch.float32
+        self.dtype = product_dtype(batch.device) if narrow else self.peak.dtype
 
     def is_current(self, states: list[dict[str, Any]]) -> bool:
         return all(states[member][key] is view for member, key, view in self._views)
@@ -96,32 +100,40 @@ class Stack:
         self, grads: Sequence[Tensor], momenta: Sequence[Tensor], t: Scalar, gate: Scalar
     ) -> Tensor:
         """Note the gradients of step `t` in the factors, and return the stacked directions."""
-        grad, age = self._gather(grads), int(min(self.ages.tolist()))
+        grad = self._gather(grads)
         if isinstance(gate, Tensor):
-            t, gate = torch.as_tensor(t).to(self.size), gate.to(self.size)
+            gate = gate.to(self.peak)
             grad = torch.where(gate > 0, grad, 0)
+        self._observe(grad, t.to(self.peak) if isinstance(t, Tensor) else t, gate)
+        direction = self._gather(momenta).lerp(grad, LOOK_AHEAD)
+        for side in self.sides:
+            direction = side.apply(direction)
+        norm = torch.linalg.vector_norm(direction, dim=(1, 2), keepdim=True)
+        peak = torch.maximum(self.peak * PEAK_MEMORY, norm)
+        self.peak.copy_(torch.where(gate > 0, peak, self.peak) if torch.is_tensor(gate) else peak)
+        scale = self.stride.div(peak.clamp_(min=TINY**0.5)).mul_(self.norm)
+        return direction.mul_(cast(scale, self.dtype))
+
+    def _observe(self, grad: Tensor, t: Scalar, gate: Scalar) -> None:
+        age = int(min(self.ages.tolist()))
         # A CUDA graph replays one step's work, so that step has to do all of it.
-        always = capturing(grad.device)
-        for turn, (side, other) in enumerate((self.sides, self.sides[::-1])):
+        always = age <= EARLY or capturing(grad.device)
+        for turn, side in enumerate(self.sides):
+            if isinstance(side, Blocks) and not always and age % 2 != turn:
+                continue
+            seen = self.sides[1 - turn].apply(grad) if len(self.sides) == 2 else grad
             if isinstance(side, Lines):
-                side.observe(other.apply(grad), gate * LINE_PACE / (t - 1 + LINE_PACE))
-            elif side.size > 1:
-                if always or age <= EARLY or age % 2 == turn:
-                    side.observe(other.apply(grad), gate * BLOCK_PACE / (t / 2 + BLOCK_PACE))
-                if always or is_due(age):
-                    side.refresh(gate)
-        direction = self.sides[0].apply(self.sides[1].apply(self._gather(momenta)))
-        size = torch.linalg.vector_norm(direction, dim=(1, 2), keepdim=True)
-        size = torch.maximum(size, self.size * SIZE_MEMORY).clamp_(min=TINY**0.5)
-        self.size.lerp_(size, gate) if isinstance(gate, Tensor) else self.size.copy_(size)
-        return direction.mul_(
-            size.reciprocal_().mul_(RMS * math.sqrt(math.prod(self.shape))).to(self.dtype)
-        )
+                # Rare rows need a long memory: half the run so far, up to 2,000 steps or so.
+                side.observe(seen, gate * (2 / (t + 1.001) + 0.0005))
+                continue
+            # An eighth of the run so far, up to 500 steps or so.
+            side.observe(seen, gate * (8 / (t + 8) + 0.004))
+            if always or refreshes_by(age) > refreshes_by(age - 2):
+                side.refresh(seen, gate)
 
     def _gather(self, tensors: Sequence[Tensor]) -> Tensor:
         stack = tensors[0] if len(tensors) == 1 else torch.stack(list(tensors))
-        stack = stack.reshape(-1, *self.shape)
-        return stack if stack.dtype == self.dtype else stack.to(self.dtype)
+        return cast(stack.reshape(-1, *self.shape), self.dtype)
 
 
 class Whitener:
@@ -140,22 +152,22 @@ class Whitener:
     def is_current(self, batch: Batch) -> bool:
         return all(stack.is_current(batch.states) for stack in self.stacks)
 
+    def youngest(self) -> float:
+        return min(min(stack.ages.tolist()) for stack in self.stacks)
+
     def directions(self, batch: Batch, t: Scalar, gate: Scalar) -> list[Tensor]:
         for stack in self.stacks:
             stack.ages += 1
         if batch.peers:
             return self._shared_among_ranks(batch, t, gate)
         weights, grads, momenta = map(batch.column, ("weight", "grad", "momentum"))
-        directions: list[Any] = [None] * len(weights)
+        directions = list(weights)
         for stack in self.stacks:
-            members = stack.members
+            members, shape = stack.members, weights[stack.members[0]].shape
             found = stack.whiten(
                 [grads[m] for m in members], [momenta[m] for m in members], t, gate
             )
-            shape = weights[members[0]].shape
-            parts = (
-                [found.reshape(shape)] if len(members) == 1 else found.reshape(-1, *shape).unbind()
-            )
+            parts = found.reshape(-1, *shape).unbind() if members[1:] else [found.reshape(shape)]
             for member, part in zip(members, parts, strict=True):
                 directions[member] = _laid_out_like(part, weights[member])
         return directions
@@ -165,24 +177,23 @@ class Whitener:
         group, directions = batch.peers[0], list(batch.column("weight"))
         rank, ranks = dist.get_rank(group), dist.get_world_size(group)
         for first in range(0, len(self.stacks), ranks):
-            turn = []
-            for stack in self.stacks[first : first + ranks]:
-                param = batch.params[member := stack.members[0]]
-                columns = (batch.column(name)[member] for name in ("grad", "momentum"))
-                turn.append((stack, param, [[whole(from_local(x, param))] for x in columns]))
+            turn = self.stacks[first : first + ranks]
+            wholes = [_whole_inputs(batch, stack.members[0]) for stack in turn]
+            found = [stack.peak.new_empty(stack.shape, dtype=stack.dtype) for stack in turn]
             if rank < len(turn):
-                stack, _, (grad, momentum) = turn[rank]
-                mine = stack.whiten(grad, momentum, t, gate).contiguous()
-            for owner, (stack, param, _) in enumerate(turn):
-                found = (
-                    mine
-                    if owner == rank
-                    else stack.size.new_empty(1, *stack.shape, dtype=stack.dtype)
-                )
-                for tensor in (found, *stack.stacked.values()):
+                found[rank].copy_(turn[rank].whiten(*wholes[rank], t, gate)[0])
+            for owner, (stack, direction) in enumerate(zip(turn, found, strict=True)):
+                for tensor in (direction, *stack.stacked.values()):
                     dist.broadcast(tensor, group=group, group_src=owner)
-                directions[stack.members[0]] = local(placed_like(found.view(param.shape), param))
+                param = batch.params[member := stack.members[0]]
+                directions[member] = local(placed_like(direction.view(param.shape), param))
         return directions
+
+
+def _whole_inputs(batch: Batch, member: int) -> tuple[list[Tensor], list[Tensor]]:
+    parts = (batch.column(name)[member] for name in ("grad", "momentum"))
+    grad, momentum = (whole(from_local(part, batch.params[member])) for part in parts)
+    return [grad], [momentum]
 
 
 def _laid_out_like(direction: Tensor, weight: Tensor) -> Tensor:
