@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Hashable
+from contextlib import nullcontext
 from functools import reduce
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
@@ -33,8 +34,9 @@ def survey(ops: Any, x: Any) -> tuple[Any, Any]:
     return x.grad * x.grad, x.grad * (x.start - x.weight) * ops.minimum(x.step, 1.0)
 
 
-def remember(ops: Any, x: Any, *, beta: Any) -> None:
-    x.start = ops.where(x.step > 1, x.start, x.weight)
+def remember(ops: Any, x: Any, *, beta: Any, young: bool = True) -> None:
+    if young:
+        x.start = ops.lerp(x.start, x.weight, ops.where(x.step > 1, 0.0, 1.0))
     x.momentum = ops.lerp(x.momentum, x.grad, 1 - beta)
 
 
@@ -212,13 +214,17 @@ class Auto(FreeOptimizer):
         if "mean_square" in batch.keys:
             eps = move(NOISE * shared.peak + TINY**0.5, batch.device)
             return batch.run(move_vector, beta=MOMENTUM, eps=eps, **step)[0]
-        batch.run(remember, gate=gate, beta=MOMENTUM)
         whitener = self._whiteners.get(batch)
         if whitener is None or not whitener.is_current(batch):
             whitener = self._whiteners[batch] = Whitener(batch)
-        if whitener.youngest() < (1 if on_host(batch.device) else BLIND_STEPS):
+        seeing = on_host(batch.device)
+        young = whitener.youngest() < (1 if seeing else BLIND_STEPS)
+        batch.run(remember, gate=gate, beta=MOMENTUM, young=young or not seeing)
+        if young:
             bettor.set_strides(batch, move(shared.typical, batch.device))
-        directions = whitener.directions(batch, move(shared.taken, batch.device), gate)
+        # Inference mode makes small operations cheaper, but DTensors don't work under it.
+        with nullcontext() if batch.peers else torch.inference_mode():
+            directions = whitener.directions(batch, move(shared.taken, batch.device), gate)
         return batch.run(move_matrix, extra={"direction": directions}, **step)[0]
 
     def _check_schedule(self, group: Group, taken: Scalar) -> None:

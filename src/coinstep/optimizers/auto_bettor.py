@@ -17,7 +17,7 @@ from .auto_factors import LONGEST_WHITENED
 
 FIRST_SHARE = 0.35
 """A small model's first wealth is this share of the size of its typical weights."""
-SMALL_MODEL, SIZE_POWER = 90_000, 0.6
+SMALL_MODEL, SIZE_POWER = 90_000, 2 / 3
 """Past this many weights the share falls, as this power of their number."""
 ZERO_SIZE = 0.02
 """Stands in for the size of weights that are all zero."""

@@ -1,0 +1,124 @@
+"""The models that the jobs train from scratch."""
+
+import math
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+def mlp(*widths: int, activation: Callable[[], nn.Module] = nn.ReLU) -> nn.Sequential:
+    layers = [part for pair in pairwise(widths) for part in (nn.Linear(*pair), activation())]
+    return nn.Sequential(*layers[:-1])
+
+
+def conv_block(inputs: int, outputs: int, stride: int) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, 3, stride, padding=1), nn.BatchNorm2d(outputs), nn.ReLU()
+    )
+
+
+def token_loss(logits: Tensor, target: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, 1).float(), target.flatten())
+
+
+class Residual(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, causal: bool) -> None:
+        super().__init__()
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.causal = causal
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(x).unflatten(-1, (3, 4, -1)).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=self.causal)
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+
+class Transformer(nn.Module):
+    """Two pre-norm blocks over `embed(x)`, with a linear head at each position."""
+
+    def __init__(self, embed: nn.Module, length: int, width: int, classes: int, causal: bool):
+        super().__init__()
+        self.embed = embed
+        self.position = nn.Parameter(0.02 * torch.randn(length, width))
+        self.blocks = nn.Sequential()
+        for _ in range(2):
+            self.blocks.append(Residual(nn.LayerNorm(width), Attention(width, causal)))
+            feed_forward = mlp(width, 4 * width, width, activation=nn.GELU)
+            self.blocks.append(Residual(nn.LayerNorm(width), feed_forward))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, classes))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.blocks(self.embed(x) + self.position))
+
+
+class Recurrent(nn.Module):
+    def __init__(self, embed: nn.Module, cell: nn.RNNBase, classes: int) -> None:
+        super().__init__()
+        self.embed, self.cell, self.head = embed, cell, nn.Linear(cell.hidden_size, classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.cell(self.embed(x))[0])
+
+
+class TextConvolution(nn.Module):
+    def __init__(self, words: int, width: int, classes: int) -> None:
+        super().__init__()
+        self.embed, self.conv = nn.Embedding(words, width), nn.Conv1d(width, width, 3, padding=1)
+        self.head = nn.Linear(width, classes)
+
+    def forward(self, words: Tensor) -> Tensor:
+        return self.head(self.conv(self.embed(words).mT).relu().amax(2))
+
+
+class Factors(nn.Module):
+    """Scores pairs by the product of a row from each of two tables, plus the second's bias."""
+
+    def __init__(self, left: int, right: int, rank: int) -> None:
+        super().__init__()
+        self.left, self.right = nn.Embedding(left, rank), nn.Embedding(right, rank)
+        self.bias = nn.Embedding(right, 1)
+        nn.init.normal_(self.left.weight, std=0.1)
+        nn.init.normal_(self.right.weight, std=0.1)
+        nn.init.zeros_(self.bias.weight)
+
+    def forward(self, left: Tensor, right: Tensor) -> Tensor:
+        return (self.left(left) * self.right(right)).sum(-1) + self.bias(right).squeeze(-1)
+
+
+class Sine(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.sin(30 * x)
+
+
+def siren(width: int) -> nn.Sequential:
+    """Sitzmann et al.'s sine network, whose inner weights start near 0.005."""
+    net = mlp(2, width, width, width, 1, activation=Sine)
+    nn.init.uniform_(net[0].weight, -0.5, 0.5)
+    bound = math.sqrt(6 / width) / 30
+    for layer in net[2::2]:
+        nn.init.uniform_(layer.weight, -bound, bound)
+    return net
+
+
+def slope(y: Tensor, x: Tensor) -> Tensor:
+    return torch.autograd.grad(y.sum(), x, create_graph=True)[0]
+
+
+class Physics(nn.Module):
+    """Returns the residuals of a differential equation, `residuals(network, points)`."""
+
+    def __init__(self, net: nn.Module, residuals: Callable[[nn.Module, Tensor], Tensor]) -> None:
+        super().__init__()
+        self.net, self.residuals = net, residuals
+
+    def forward(self, points: Tensor) -> Tensor:
+        with torch.enable_grad():
+            return self.residuals(self.net, points.clone().requires_grad_())
