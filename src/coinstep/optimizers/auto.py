@@ -30,8 +30,9 @@ BLIND_STEPS = 16
 """On an accelerator we can't see which step is the first real one, so this many act as if."""
 
 
-def survey(ops: Any, x: Any) -> tuple[Any, Any]:
-    return x.grad * x.grad, x.grad * (x.start - x.weight) * ops.minimum(x.step, 1.0)
+def survey(ops: Any, x: Any) -> tuple[Any, Any, Any]:
+    back = (x.start - x.weight) * ops.minimum(x.step, 1.0)
+    return x.grad * x.grad, x.grad * back, back * back
 
 
 def remember(ops: Any, x: Any, *, beta: Any, young: bool = True) -> None:
@@ -169,22 +170,29 @@ class Auto(FreeOptimizer):
         ops, shared = ledger.ops, ledger.read()
         sums = []
         for batch in batches:
-            squares, onward = batch.run(survey, gate=self._gate(batch))
+            squares, onward, moved = batch.run(survey, gate=self._gate(batch))
             # A group held at its cap would not follow the bettor, so it has no say.
             sums.append(
-                [squares, onward * (move(shared.wealth, batch.device) <= _cap(batch.group))]
+                [squares, onward * (move(shared.wealth, batch.device) <= _cap(batch.group)), moved]
             )
-        squares, onward = self._total(sums)
+        squares, onward, moved = self._total(sums)
         sound = self._screen(ops, shared, ops.sqrt(squares))
         if isinstance(sound, Tensor) or sound:
             self._check_schedule(batches[0].group, shared.taken)
-            self._take_step(ops, shared, batches, sound, onward)
+            cosine = onward / (ops.sqrt(squares) * ops.sqrt(moved) + TINY)
+            self._take_step(ops, shared, batches, sound, onward, cosine)
         ledger.write(shared)
         for group in self.param_groups:
             group["step_size"] = ops.minimum(shared.wealth, _cap(group))
 
     def _take_step(
-        self, ops: Any, shared: Any, batches: list[Batch], sound: Scalar, onward: Scalar
+        self,
+        ops: Any,
+        shared: Any,
+        batches: list[Batch],
+        sound: Scalar,
+        onward: Scalar,
+        cosine: Scalar,
     ) -> None:
         device = self._ledger().device
         before = ops.where(sound, shared.taken - 1, shared.taken)
@@ -205,7 +213,7 @@ class Auto(FreeOptimizer):
             promises.append([rate * slope / (1 - MOMENTUM)])
         (promised,) = self._total(promises)
         pace = gamma * reduce(ops.maximum, [move(batch.lr, device) for batch in batches])
-        for name, new in bettor.bet(ops, shared, onward, promised, pace, highest).items():
+        for name, new in bettor.bet(ops, shared, onward, cosine, promised, pace, highest).items():
             setattr(shared, name, ops.where(sound, new, getattr(shared, name)))
 
     def _move(self, batch: Batch, rate: Scalar, gate: Scalar, shared: Any) -> Scalar:

@@ -32,16 +32,23 @@ RESERVE = 0.33
 LARGEST_WIN = 0.3
 """No round changes the logarithm of the wealth by more than this."""
 
-START = {"wealth": 0.0, "reserve": 0.0, "unit": 0.0, "typical": 0.0}
+START = {"wealth": 0.0, "reserve": 0.0, "rounds": 0.0, "unit": 0.0, "typical": 0.0}
 
 
 def bet(
-    ops: Any, shared: Any, onward: Scalar, promised: Scalar, pace: Scalar, cap: float
+    ops: Any,
+    shared: Any,
+    onward: Scalar,
+    cosine: Scalar,
+    promised: Scalar,
+    pace: Scalar,
+    cap: float,
 ) -> dict[str, Scalar]:
     """Play a round, and return the bettor's new numbers.
 
     Args:
         onward: ⟨g, w₀ − w⟩, how fast the loss would fall if all steps so far had been longer.
+        cosine: of the angle between g and w₀ − w.
         promised: how much this gradient's own steps, added up, promise to lower its batch's loss.
         pace: the schedule's multiplier. Steps that it shortens say little about the wealth.
     """
@@ -49,13 +56,20 @@ def bet(
     # The unit's memory grows with the run, so the coin fades when the gradients do.
     unit = shared.unit + 12 / (t + 11) * (ops.abs(promised) / step - shared.unit)
     coin = ops.where(unit > 0, (onward + EDGE * promised) / (unit * step + TINY), 0.0)
-    stake = BET / (t + DELAY) * ops.minimum(pace, 1.0) ** 2
+    # A round whose gradient points straight on leaves no doubt, so it does not lower the stakes.
+    rounds = shared.rounds + 1 - ops.minimum(ops.maximum(cosine, 0.0), 1.0) ** 6
+    stake = BET / (rounds + DELAY) * ops.minimum(pace, 1.0) ** 2
     win = ops.maximum(ops.minimum(stake * coin, LARGEST_WIN), -LARGEST_WIN)
     # After an overshoot the coin loses until the weights are back, and a ruined bettor could not
     # bring them back. So it keeps a reserve, which shrinks no faster than noise alone would ask.
     reserve = shared.reserve * (1 - stake / 2)
     wealth = ops.minimum(ops.maximum(shared.wealth * math.e**win, reserve), cap)
-    return {"wealth": wealth, "reserve": ops.maximum(reserve, RESERVE * wealth), "unit": unit}
+    return {
+        "wealth": wealth,
+        "reserve": ops.maximum(reserve, RESERVE * wealth),
+        "unit": unit,
+        "rounds": rounds,
+    }
 
 
 def first_share(batches: Sequence[Batch]) -> float:
