@@ -8,6 +8,7 @@ status is 1 if a target is missed.
 """
 
 import argparse
+import gc
 import multiprocessing
 import os
 import sys
@@ -28,6 +29,7 @@ RATES = [1e-4, 3e-4, 1e-3, 3e-3, 1e-2]
 
 
 def timed(function, *arguments, **options):
+    gc.collect()  # Or the collection that the imports have made due lands in one of the timings.
     started = time.perf_counter()
     function(*arguments, **options)
     return time.perf_counter() - started
@@ -57,14 +59,17 @@ def overhead(task, repeats):
     torch.set_num_threads(1)
     plain_loop(replace(task, steps=100), RATES[0])  # Loads the kernel.
     sweep = coinstep.Contender("Adam", lr=RATES, schedule="constant")
-    plain, raced = [], []
-    for _ in range(repeats):
-        plain.append(sum(timed(plain_loop, task, rate) for rate in RATES))
-        raced.append(timed(race, task, [sweep], seeds=1, jobs=1))
-    added = min(raced) / min(plain) - 1
-    fixed = timed(race, replace(task, steps=1), [sweep], seeds=1, jobs=1)
-    print(f"plain loops {min(plain):.2f} s, compare {min(raced):.2f} s: {added:+.1%}")
-    print(f"of which {fixed:.2f} s doesn't depend on the length of the runs")
+
+    def measure(task):
+        plain = sum(timed(plain_loop, task, rate) for rate in RATES)
+        return plain, timed(race, task, [sweep], seeds=1, jobs=1)
+
+    for call in ("first", "second"):
+        plain, raced = measure(replace(task, steps=100))
+        print(f"runs of 100 steps, {call} call: compare adds {raced - plain:.2f} s")
+    plain, raced = map(min, zip(*(measure(task) for _ in range(repeats)), strict=True))
+    added = raced / plain - 1
+    print(f"runs of {task.steps:,} steps: plain {plain:.2f} s, compare {raced:.2f} s, {added:+.1%}")
     return added <= MOST_OVERHEAD
 
 

@@ -217,6 +217,17 @@ def test_an_optimizer_that_needs_a_closure_gets_one(points):
     assert train(task, torch.optim.LBFGS, batch_size="full", steps=2).loss < 1e-8
 
 
+def test_an_optimizer_with_its_own_zero_grad_has_it_called(make_task):
+    calls = []
+
+    class Counts(torch.optim.SGD):
+        def zero_grad(self):
+            calls.append(super().zero_grad())
+
+    train(make_task(steps=7), Counts)
+    assert len(calls) == 7
+
+
 def test_a_run_stops_soon_after_it_diverges(make_task):
     run = train(make_task(steps=500), lambda weights: torch.optim.SGD(weights, lr=1e6))
     assert (run.status, run.loss) == ("diverged", math.inf)

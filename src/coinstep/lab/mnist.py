@@ -36,7 +36,7 @@ CHECKSUMS = {
     "t10k-labels-idx1-ubyte": "ff7bcfd416de33731a308c3f266cc351222c34898ecbeaf847f06e48f7ec33f2",
 }
 # torchvision keeps the files in MNIST/raw under the root that it is given.
-_SUBFOLDERS = (".", "raw", "MNIST/raw", "MNIST", "mnist", "FashionMNIST/raw")
+_SUBFOLDERS = (".", "raw", "MNIST/raw", "MNIST", "mnist")
 _GZIP_MAGIC = b"\x1f\x8b"
 
 

@@ -136,6 +136,7 @@ class _Trainer:
         self.scheduler = Scheduler(self.optimizer, schedule) if schedule else None
         closure = inspect.signature(self.optimizer.step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
+        self.clears_itself = type(self.optimizer).zero_grad is not Optimizer.zero_grad
         self.moves = device != "cpu"
 
     def run(self, size: int, steps: int, seed: int) -> Run:
@@ -180,7 +181,12 @@ class _Trainer:
         return loss.detach() if self.moves else loss.item()
 
     def _gradient(self, batches: Iterator[Batch], shares: list[float]) -> Tensor:
-        self.optimizer.zero_grad()
+        if self.clears_itself:
+            self.optimizer.zero_grad()
+        else:
+            # What torch's zero_grad does, less the wrappers that are 3% of a small model's step.
+            for weight in self.weights:
+                weight.grad = None
         if len(shares) == 1:
             total = self._forward(next(batches))[0]
             total.backward()

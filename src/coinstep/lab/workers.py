@@ -14,7 +14,7 @@ from functools import partial
 from itertools import cycle, islice
 
 import loky
-import psutil
+import psutil  # type: ignore[import-untyped, unused-ignore]
 import torch
 
 from .errors import LabError, one_line
