@@ -94,7 +94,11 @@ def test_the_fused_path_follows_the_torch_path(row, tensors, dtype, unusual, his
 
 
 NUMPY = SimpleNamespace(
-    abs=np.abs, maximum=np.maximum, minimum=np.minimum, lerp=lambda a, b, w: a + w * (b - a)
+    abs=np.abs,
+    where=np.where,
+    maximum=np.maximum,
+    minimum=np.minimum,
+    lerp=lambda a, b, w: a + w * (b - a),
 )
 FORMULAS = [
     lambda ops, a, b, c, s: a + s * b,
@@ -104,6 +108,9 @@ FORMULAS = [
     lambda ops, a, b, c, s: ops.lerp(a, b, s),
     lambda ops, a, b, c, s: (1 - a) * s**2,
     lambda ops, a, b, c, s: b,
+    lambda ops, a, b, c, s: ops.where(s > 0, a, b),
+    lambda ops, a, b, c, s: ops.where(s > 1, a, s) + 0 * a,
+    lambda ops, a, b, c, s: ops.where(a > 9, b, c),
 ]
 names = st.sampled_from("abc")
 

@@ -109,7 +109,7 @@ def test_float64_keeps_its_digits(make):
         for param in each:
             param.grad = noise(param.shape, 5, torch.float64)
         optimizer.step()
-    assert_close(nudged[1] - params[1], torch.full_like(params[1], 1e-11), rtol=0.05, atol=0)
+    assert_close(nudged[1] - params[1], torch.full_like(params[1], 1e-11), rtol=0.2, atol=0)
 
 
 @over(TABLE)

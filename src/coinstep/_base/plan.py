@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -95,7 +95,7 @@ def _open(
 
 
 def _sort(optimizer: Optimizer, group: Group, params: Sequence[Any]) -> list[_Entry]:
-    kinds: dict[tuple[Hashable, ...], list[int]] = defaultdict(list)
+    kinds: dict[tuple[Any, ...], list[int]] = defaultdict(list)
     for row, param in enumerate(params):
         slots, state = optimizer._slots(group, param), optimizer.state.get(param, {})
         keys = tuple(name for name, slot in slots.items() if slot.shape is None or name == COUNTER)
@@ -105,7 +105,7 @@ def _sort(optimizer: Optimizer, group: Group, params: Sequence[Any]) -> list[_En
         alike = (param.device, param.dtype, type(param), process_groups(param))
         kinds[keys, fresh, sparse, alike, optimizer._kind(group, param)].append(row)
     plan = []
-    for (keys, fresh, sparse, *_), rows in kinds.items():  # type: ignore[assignment]
+    for (keys, fresh, sparse, *_), rows in kinds.items():
         members = [params[row] for row in rows]
         batch = (SparseBatch if sparse else Batch)(members, keys, optimizer.executor, fresh=fresh)
         plan.append(_Entry(batch, rows, optimizer._buffers(group, members[0])))

@@ -69,7 +69,7 @@ def function(program: Program, tensors: bool, gated: bool, several: bool) -> Cal
 
     names: dict[str, Any] = {"torch": torch, "ops": TensorOps, "real": program.dtype}
     names |= {"inf": math.inf, "join": _flatten_dense_tensors, "positions": _positions}
-    names |= {"divide": _divide, "store": _store, "wrap": _wrap}
+    names |= {"divide": _divide, "store": _store, "wrap": _wrap, "choose": _choose}
     exec("\n    ".join(["def run(columns, options, step, gate, offset):", *lines]), names)
     return names["run"]
 
@@ -80,6 +80,7 @@ def _spell(program: Program, step: Instruction, tensors: bool) -> str:
     takes_tensor = step.op in ("mul", "div") or not any(arg.uniform for arg in step.args)
     if not step.foreach or (tensors and not takes_tensor):
         spelling = _SPELLINGS.get(f"{step.op}:{step.result.kind}") or _SPELLINGS[step.op]
+        spelling = "choose({0}, {1}, {2}).to(real)" if step.op == "where" else spelling
         pairs = zip(step.args, names, strict=True)
         return f"[{spelling.format(*(name if v.uniform else f'{name}[0]' for v, name in pairs))}]"
     if step.op in ("add_scaled", "addcmul", "addcdiv"):
@@ -100,6 +101,13 @@ def _positions(offset: int, pieces: list[Tensor], joined: bool) -> Tensor:
     size = sum(piece.numel() for piece in pieces)
     positions = torch.arange(size, dtype=torch.int32, device=pieces[0].device).add_(_wrap(offset))
     return positions if joined else positions.view(pieces[0].shape)
+
+
+def _choose(mask: Any, yes: Any, no: Any) -> Tensor:
+    """Always a new tensor: an operand that was handed back might be overwritten later."""
+    if not torch.is_tensor(mask):
+        mask = (yes if torch.is_tensor(yes) else no).new_full((), mask, dtype=torch.bool)
+    return TensorOps.where(mask, yes, no)
 
 
 def _divide(a: Scalar, b: Scalar) -> Scalar:
