@@ -13,6 +13,12 @@ from .sharding import is_sharded
 from .state import Slot
 
 
+def every(stride: int, tensor: Tensor) -> Tensor:
+    """A copy of every `stride`-th real number of `tensor`."""
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return real.flatten()[:: int(stride)].clone(memory_format=torch.contiguous_format)
+
+
 def sample_slot(param: Tensor, full: Slot, stride: int) -> Slot:
     if is_sharded(param):
         raise ValueError("sampled state (slice_p > 1) can't be sharded: use compact=True instead")
@@ -21,23 +27,13 @@ def sample_slot(param: Tensor, full: Slot, stride: int) -> Slot:
 
 
 class Sample:
-    """Every `stride`-th weight and gradient of a batch, as they were when it was made."""
+    """Every `stride`-th weight and gradient of a batch as they are now, and the state `keys`."""
 
     def __init__(self, batch: Batch, stride: int, *keys: str) -> None:
-        self._batch, self._stride = batch, int(stride)
         keys += (COUNTER,) if COUNTER in batch.keys else ()
-        self._columns = {name: self._take(name) for name in ("weight", "grad")}
-        self._columns |= {key: [state[key] for state in batch.states] for key in keys}
-
-    def note_moves(self) -> None:
-        """Add a column `move`: how far each weight has gone since."""
-        self._columns["move"] = moves = self._take("weight")
-        torch._foreach_sub_(moves, self._columns["weight"])
+        columns = {name: [every(stride, x) for x in batch.column(name)] for name in ("weight", "grad")}
+        columns |= {key: [state[key] for state in batch.states] for key in keys}
+        self._table = Table(columns, batch.executor)
 
     def run(self, rule: Rule, /, *, gate: Scalar = True, **options: Any) -> list[Scalar]:
-        return Table(self._columns, self._batch.executor).run(rule, options, gate)
-
-    def _take(self, name: str) -> list[Tensor]:
-        column = self._batch.column(name)
-        plain = torch.contiguous_format
-        return [tensor.flatten()[:: self._stride].clone(memory_format=plain) for tensor in column]
+        return self._table.run(rule, options, gate)

@@ -11,21 +11,19 @@ from torch import Tensor
 from .._base import Batch, FreeOptimizer, Group, ParamsT, Slot, squares, unless_zero
 from .._base.ledger import SHARED, as_vector
 from .._base.options import POSITIVE, Range, optional, whole
-from .._base.sample import Sample, sample_slot
-from .._base.sharding import add_over
-from .._engine import TINY, Scalar
+from .._base.sample import Sample, every, sample_slot
+from .._base.sharding import add_over, local
+from .._engine import TINY, Scalar, move
 from ._gradient import gradient
-from ._peers import arrived_weights, await_weights
 
 
 def estimate(ops: Any, x: Any, *, beta3: Any, gain: Any, coupled: Any) -> tuple[Any, ...]:
     grad = gradient(x, coupled)
-    return x.grad * x.grad, -grad * x.moved, ops.abs(beta3 * x.s + gain * grad)
+    return x.grad * x.grad, grad * (x.p0 - x.weight), ops.abs(beta3 * x.s + gain * grad)
 
 
 def remember(ops: Any, x: Any, *, beta3: Any, gain: Any, coupled: Any) -> None:
     x.s = beta3 * x.s + gain * gradient(x, coupled)
-    x.moved = x.moved + x.move
 
 
 def prodigy(
@@ -55,20 +53,19 @@ def prodigy(
     x.weight = x.weight - rate * direction
     if not sampled:
         x.s = beta3 * x.s + gain * grad
-        x.moved = x.moved - rate * direction
 
 
 class Prodigy(FreeOptimizer):
     """A drop-in for `prodigyopt.Prodigy`: Adam, with a step size d that it estimates.
 
-    With γ for `lr` and Δ for `moved`, the sum of its own moves::
+    With γ for `lr` and w₀ for `p0`, the weights before the first step::
 
         m ← β₁m + (1 − β₁)dg            v ← β₂v + (1 − β₂)d²g²
-        r ← β₃r − γd²⟨g, Δ⟩             s ← β₃s + γd²g
+        r ← β₃r + γd²⟨g, w₀ − w⟩        s ← β₃s + γd²g
         w ← w − γd·m / (√v + d·eps)     d ← max(d, d_coef · r / ‖s‖₁)
 
     Groups may have different rates. `fsdp_in_use` is for shards that are plain tensors; DTensors
-    need no option. `slice_p` keeps s and Δ for one weight in every `slice_p`.
+    need no option. `slice_p` keeps s and w₀ for one weight in every `slice_p`.
 
     >>> import coinstep, torch
     >>> weight = torch.tensor([1.0], requires_grad=True)
@@ -143,13 +140,18 @@ class Prodigy(FreeOptimizer):
 
     def _buffers(self, group: Group, param: Tensor) -> tuple[str, ...]:
         momentum = ("exp_avg",) if group["betas"][0] > 0 else ()
-        return (*momentum, "exp_avg_sq", *(("s", "moved") if group["slice_p"] == 1 else ()))
+        return (*momentum, "exp_avg_sq", *(("s", "p0") if group["slice_p"] == 1 else ()))
 
     def _slots(self, group: Group, param: Tensor) -> dict[str, Slot]:
         slots = super()._slots(group, param)
         if group["slice_p"] > 1:
-            slots["s"] = slots["moved"] = sample_slot(param, slots["exp_avg_sq"], group["slice_p"])
+            slots["s"] = slots["p0"] = sample_slot(param, slots["exp_avg_sq"], group["slice_p"])
         return slots
+
+    def _start(self, group: Group, param: Tensor, condition: Scalar = True) -> None:
+        p0, weights = local(self.state[param]["p0"]), local(param)
+        weights = every(group["slice_p"], weights) if group["slice_p"] > 1 else weights
+        p0.copy_(torch.where(condition > 0, weights, p0) if torch.is_tensor(condition) else weights)
 
     def _adopt(self, group: Group, entries: list[tuple[Tensor, dict[str, Any]]]) -> None:
         if "d_numerator" in group:
@@ -157,13 +159,11 @@ class Prodigy(FreeOptimizer):
             numbers |= {"d_max": group.pop("d_max"), "numerator": group.pop("d_numerator")}
             for param, entry in entries:
                 # prodigyopt keeps both flat, and a start of all zeros as a single number.
-                shape = param.shape if group["slice_p"] == 1 else entry["s"].shape
-                start = entry.pop("p0").expand_as(entry["s"])
-                if entry["s"].numel() == math.prod(shape):
-                    entry["s"], start = entry["s"].reshape(shape), start.reshape(shape)
-                entry["moved"], entry[SHARED] = -start, as_vector({**self._shared_start, **numbers})
+                entry["p0"] = entry["p0"].expand_as(entry["s"])
+                if group["slice_p"] == 1 and entry["s"].numel() == param.numel():
+                    entry.update({key: entry[key].reshape(param.shape) for key in ("s", "p0")})
+                entry[SHARED] = as_vector({**self._shared_start, **numbers})
                 del entry["step"]
-            await_weights(self, group)
 
     def _update(self, batches: list[Batch]) -> None:
         if not (batches := self._playing(batches)):
@@ -178,16 +178,17 @@ class Prodigy(FreeOptimizer):
         passes, sums = [], []
         for batch in batches:
             group, rate = batch.group, unit * batch.lr
-            for param in arrived_weights(self, group):
-                moved = self.state[param]["moved"]
-                moved.add_(param.flatten()[:: group["slice_p"]].view_as(moved))
+            # The weights may have been loaded since a dummy step made the state.
+            if self._screened < 3 if isinstance(shared.k, Tensor) else shared.k == 0:
+                for param in batch.params:
+                    self._start(group, param, move(shared.k == 0, batch.device))
             decay = unless_zero(group["weight_decay"])
             history = {
                 "beta3": beta3,
                 "gain": d / d0 * (d if group["safeguard_warmup"] else rate),
                 "coupled": None if group["decouple"] else decay,
             }
-            sample = Sample(batch, group["slice_p"], "s", "moved") if group["slice_p"] > 1 else None
+            sample = Sample(batch, group["slice_p"], "s", "p0") if group["slice_p"] > 1 else None
             grads, progress, norm = (sample or batch).run(estimate, **history)
             grads = batch.run(squares)[0] if sample else grads
             sums.append([grads, d / d0 * rate * progress, norm])
@@ -218,7 +219,6 @@ class Prodigy(FreeOptimizer):
                 **history,
             )
             if sample:
-                sample.note_moves()
                 sample.run(remember, gate=gate, **history)
         for group in self.param_groups:
             group["d"], group["k"] = new_d, shared.k

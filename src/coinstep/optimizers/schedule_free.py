@@ -11,7 +11,6 @@ from .._base import Batch, Group, Optimizer, ParamsT, unless_zero
 from .._base.ledger import GROUP, Ledger, as_vector
 from .._base.options import FINITE, NON_NEGATIVE, POSITIVE
 from .._engine import TINY, move
-from ._peers import arrived_weights, await_weights
 
 
 def schedule_free(
@@ -111,13 +110,19 @@ class ScheduleFreeAdamW(Optimizer):
 
     def _adopt(self, group: Group, entries: list[tuple[Tensor, dict[str, Any]]]) -> None:
         if "weight_sum" in group:
+            if self.compact:
+                raise ValueError(
+                    "this checkpoint holds a copy of the weights, which compact=True would round: "
+                    "load it without, take a step, and save it again"
+                )
             numbers = {name: float(group.pop(name)) for name in self._group_start}
             for _, entry in entries:
                 entry["lead"], entry[GROUP] = entry.pop("z"), as_vector(numbers)
-            await_weights(self, group)
+            group["lead_is_z"] = True
 
     def _rebase(self, group: Group) -> None:
-        for param in arrived_weights(self, group):
+        """Finish loading the package's checkpoint. The model may have been loaded after it."""
+        for param in filter(self.state.get, group["params"]) if group.pop("lead_is_z", 0) else ():
             lead = self.state[param]["lead"].sub_(param)
             lead.mul_(1 if group["train_mode"] else group["betas"][0])
 
