@@ -69,9 +69,17 @@ def loss_of(model, step):
     return (model(x.to(dtype)).float() - y).square().mean()
 
 
-def fit(model, optimizer, steps, start=0, scale=1.0):
+def lower_rate(optimizer, steps_left):
+    """Once a step, for a linear decay. At a constant rate the last loss is mostly noise."""
+    for group in optimizer.param_groups:
+        group["lr"] *= steps_left / (steps_left + 1)
+
+
+def fit(model, optimizer, steps, start=0, scale=1.0, decay=False):
     """Train, and return the loss on a batch that is never trained on."""
     for step in range(start, start + steps):
+        if decay:
+            lower_rate(optimizer, steps - (step - start))
         optimizer.zero_grad()
         (scale * loss_of(model, step)).backward()
         optimizer.step()

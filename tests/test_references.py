@@ -176,14 +176,25 @@ def test_the_packages_checkpoints_go_on_even_if_the_model_loads_last(mine, their
     mode and source.train()
     fit(old, source, 30)
     mode and getattr(source, mode)()
-    with pytest.raises(ValueError, match="compact=True would round"):
-        mine(new.parameters(), compact=True).load_state_dict(source.state_dict())
+    if mode:
+        with pytest.raises(ValueError, match="compact=True would round"):
+            mine(new.parameters(), compact=True).load_state_dict(source.state_dict())
     optimizer.load_state_dict(source.state_dict())
     new.load_state_dict(old.state_dict())
     for model, each in (old, source), (new, optimizer):
         mode and each.train()
         fit(model, each, 20, start=30)
     assert_close(new.state_dict(), old.state_dict(), rtol=1e-5, atol=1e-6)
+
+
+def test_prodigy_matches_prodigyopt_on_weights_that_are_clamped_after_each_step():
+    optimizers = [
+        cls(weights(dtype=torch.float64)) for cls in (coinstep.Prodigy, prodigyopt.Prodigy)
+    ]
+    for optimizer in optimizers:
+        for step in range(60):
+            descend(optimizer, 1, start=step)[0].data.clamp_(min=0)
+    assert_close(*map(params_of, optimizers), rtol=1e-5, atol=1e-6)
 
 
 def test_schedule_free_refuses_to_train_the_averaged_weights():

@@ -28,6 +28,7 @@ def convnet(blocks: int, channels: int) -> Shapes:
 SHAPES: dict[str, Shapes] = {
     "tiny": [(128, 784), (128,), (10, 128), (10,)],
     "many": transformer(16, 32),
+    "medium": transformer(6, 256),
     "large": transformer(12, 512, 8192),
     "convnet": convnet(40, 24),
     "billion": transformer(20, 2048),
@@ -62,7 +63,7 @@ CASES = {
     # The guard reads the gradient once before the update does.
     "COCOB": Case(coinstep.COCOB, {"parameterfree": parameterfree.COCOB}, (2, 2, 8)),
     "KT": Case(coinstep.KT, {"parameterfree": parameterfree.KT}, (3, 2, 3)),
-    "Prodigy": Case(coinstep.Prodigy, {"prodigyopt": prodigyopt.Prodigy}, (2, 2, 10)),
+    "Prodigy": Case(coinstep.Prodigy, {"prodigyopt": prodigyopt.Prodigy}, (3, 2, 8)),
     "ScheduleFreeAdamW": Case(
         coinstep.ScheduleFreeAdamW,
         {"schedulefree": schedule_free, "schedulefree loop": partial(schedule_free, foreach=False)},

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 HERE = Path(__file__).parent
 DOCS = HERE.parents[1] / "docs"
-SHAPES = ("tiny", "many", "convnet", "large")
+SHAPES = ("tiny", "many", "convnet", "medium", "large")
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
@@ -55,7 +55,7 @@ def compiled_table(results: dict) -> str:
 def chart(results: dict) -> None:
     figure = Figure(figsize=(10, 5), layout="constrained")
     for axes, dtype in zip(figure.subplots(1, len(DTYPES), sharey=True), DTYPES, strict=True):
-        for shape, marker in zip(SHAPES, "o^sD", strict=True):
+        for shape, marker in zip(SHAPES, "o^svD", strict=True):
             rows = [row for name in CASES if (row := results.get(f"{name} {dtype} {shape}"))]
             names = [row["optimizer"] for row in rows]
             axes.scatter(list(map(speed_up, rows)), names, marker=marker, label=shape, zorder=2)
@@ -64,7 +64,7 @@ def chart(results: dict) -> None:
         axes.set_xticks([1, 2, 5, 10, 20], ["1x", "2x", "5x", "10x", "20x"])
         axes.grid(alpha=0.3)
     axes.invert_yaxis()
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=4)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=len(SHAPES))
     figure.savefig(DOCS / "images/step-speed.png", dpi=90)
 
 

@@ -41,8 +41,9 @@ def test_decay_alone_is_not_lost(dtype, executor):
 )
 def test_sixteen_bits_train_about_as_well_as_thirty_two(make, dtype, compact):
     full, half = network(), network(dtype)
-    expected = fit(full, make(full.parameters()), 120)
-    assert fit(half, make(half.parameters(), compact=compact), 120) < 1.5 * expected + 0.003
+    expected = fit(full, make(full.parameters()), 120, decay=True)
+    loss = fit(half, make(half.parameters(), compact=compact), 120, decay=True)
+    assert loss < 1.25 * expected + 0.0005
 
 
 @over(TABLE)

@@ -1,6 +1,16 @@
 import pytest
 import torch
-from problem import FUSED, assert_equal, copies, descend, distance, set_grads, target, weights
+from problem import (
+    FUSED,
+    assert_equal,
+    copies,
+    descend,
+    distance,
+    lower_rate,
+    set_grads,
+    target,
+    weights,
+)
 from table import FREE, TABLE, over
 from torch.testing import assert_close
 
@@ -24,9 +34,12 @@ def test_weights_held_down_on_every_step_do_not_spoil_the_rest(make):
     optimizer = make(params := weights())
     start = distance(params)
     for step in range(600):
+        if step >= 450:
+            lower_rate(optimizer, 600 - step)
         descend(optimizer, 1, start=step)
         params[0].data[0] = 0
         params[0].data[1].clamp_(min=0)
+    assert getattr(optimizer, "skipped_steps", 0) == 0
     assert all(tensor.isfinite().all() for tensor in optimizer.state[params[0]].values())
     assert (params[0] - target(params[0]))[2:].square().sum() < 0.1 * start
 

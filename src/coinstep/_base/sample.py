@@ -31,7 +31,9 @@ class Sample:
 
     def __init__(self, batch: Batch, stride: int, *keys: str) -> None:
         keys += (COUNTER,) if COUNTER in batch.keys else ()
-        columns = {name: [every(stride, x) for x in batch.column(name)] for name in ("weight", "grad")}
+        columns = {
+            name: [every(stride, x) for x in batch.column(name)] for name in ("weight", "grad")
+        }
         columns |= {key: [state[key] for state in batch.states] for key in keys}
         self._table = Table(columns, batch.executor)
 
