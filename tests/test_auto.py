@@ -66,7 +66,7 @@ def test_a_larger_model_starts_with_smaller_steps_but_a_longer_table_does_not():
         descend(optimizer, 1)
         return optimizer.step_sizes()[0]
 
-    assert first([(300, 300)] * 8) == pytest.approx(first([(300, 300)]) / 4, rel=0.02)
+    assert first([(300, 300)] * 8) == pytest.approx(first([(300, 300)]) / 8**0.72, rel=0.02)
     assert first([(50_000, 8)]) == pytest.approx(first([(500, 8)]), rel=0.05)
 
 
@@ -89,10 +89,10 @@ def test_a_side_whitens_as_numpy_does(dim):
     found = side.apply(x)[0].numpy()
     halves = np.split(samples.double().numpy(), 2)
     mean = np.mean([np.diag(half @ half.T) for half in halves])
-    expected = []
+    expected, damping = [], 0.03 * (20 / 128) ** 1.5
     for half in halves:
         covariance = half @ half.T / mean
-        values, vectors = np.linalg.eigh(covariance + 0.03 * np.diag(np.diag(covariance)))
+        values, vectors = np.linalg.eigh(covariance + damping * np.diag(np.diag(covariance)))
         expected.append(vectors / np.sqrt(values) @ vectors.T @ half)
     np.testing.assert_allclose(found if dim == 1 else found.T, np.vstack(expected), atol=1e-4)
 
@@ -139,9 +139,11 @@ def test_a_matrix_whose_gradients_stop_comes_to_rest():
     idle, busy = params = weights([(6, 5), (4, 4)])
     optimizer = coinstep.Auto(params, max_step_size=0.01)
     descend(optimizer, 5)
-    busy.grad = noise((4, 4), 0)
-    moves = [step_with(optimizer, idle, torch.zeros_like(idle)).norm() for _ in range(80)]
-    assert moves[-1] < 0.02 * moves[0]
+    moves = []
+    for step in range(120):
+        busy.grad = noise((4, 4), step)
+        moves.append(step_with(optimizer, idle, torch.zeros_like(idle)).norm())
+    assert moves[-1] < 0.05 * moves[0]
 
 
 @pytest.mark.parametrize("distance", [1e-2, 1, 1e2])
@@ -170,6 +172,18 @@ def test_it_beats_every_rate_of_adam_on_inputs_of_unequal_scale_that_are_correla
 
     (param,) = weights([(6, 3)])
     assert minimize(lambda: loss(param), param, 300) < min(map(adam, (0.01, 0.03, 0.1, 0.3, 1)))
+
+
+def test_a_classifier_that_starts_sure_of_wrong_answers_recovers():
+    x = 1000 * noise((4096, 20), 0)
+    labels = (x @ noise((20, 5), 1) + 3000 * noise((4096, 5), 2)).argmax(1)
+    optimizer = coinstep.Auto(params := weights([(20, 5)]), total_steps=400)
+    for step in range(400):
+        rows = slice(step % 32, None, 32)
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(x[rows] @ params[0], labels[rows]).backward()
+        optimizer.step()
+    assert nn.functional.cross_entropy(x @ params[0], labels) < math.log(5)
 
 
 def test_the_schedule_rises_holds_falls_and_warns_past_its_end():

@@ -18,12 +18,12 @@ class Contender:
     build: Callable[..., Optimizer]
     """Takes the model, the run's steps and the setting's options."""
     schedule: Callable[[int], Callable[[int], float]] | None = None
-    changes: dict[str, float] = field(default_factory=dict)
-    """Constants in coinstep.optimizers to replace during the run."""
+    changes: dict[str, object] = field(default_factory=dict)
+    """Names in coinstep.optimizers to replace during the run."""
 
 
 @contextmanager
-def changed(constants: dict[str, float]) -> Iterator[None]:
+def changed(constants: dict[str, object]) -> Iterator[None]:
     with ExitStack() as stack:
         for name, value in constants.items():
             stack.enter_context(mock.patch(f"coinstep.optimizers.{name}", value))
@@ -127,6 +127,9 @@ ABLATIONS = {
     "a first step size 20 times smaller": Contender(auto, changes=LOW_START),
     "the same, and no betting": Contender(auto, changes=LOW_START | NO_BETS),
     "no warm-up or decay": Contender(hosted_auto),
+    "no answer to oversized weights": Contender(
+        auto, changes={"auto_bettor._oversize": lambda *_: 0.0}
+    ),
     "no look-ahead": Contender(auto, changes={"auto_direction.LOOK_AHEAD": 0.0}),
     "every line taken as steady": Contender(
         auto, changes={"auto_factors.BURST_DAMPING": 0.0, "auto_factors.BURST_FLOOR": 0.0}

@@ -7,7 +7,7 @@ from statistics import geometric_mean, median
 
 import scores
 from contenders import ABLATIONS, HOSTED, RIVALS
-from runs import DESIGN, JOBS, SET_ASIDE, NotRun, Results
+from runs import ADDED_LAST, DESIGN, JOBS, SET_ASIDE, NotRun, Results
 
 RATIOS = {
     "Auto": scores.ratio,
@@ -76,7 +76,12 @@ def overall(results: Results) -> str:
 
 def headlines(results: Results) -> str:
     rows = []
-    for name, jobs in (("design", DESIGN), ("set aside", SET_ASIDE), ("all", JOBS)):
+    for name, jobs in (
+        ("design", DESIGN),
+        ("set aside", SET_ASIDE),
+        ("added last", ADDED_LAST),
+        ("all", JOBS),
+    ):
         auto, muon = (column(results, score, jobs) for score in (scores.ratio, scores.muon))
         if not auto:
             continue
@@ -127,6 +132,7 @@ def tables(results: Results) -> str:
         "All contenders": overall(results),
         "Design jobs": by_job(results, DESIGN),
         "Jobs set aside": by_job(results, SET_ASIDE),
+        "Jobs added last": by_job(results, ADDED_LAST),
         "Ablations, first seed": ablations(results),
         "Compact state": compact(results),
     }
@@ -154,7 +160,9 @@ def draw(results: Results, path: Path) -> None:
         rows = list(map(jobs.index, ratios))
         axes.scatter(places, rows, size, marker=marker, fc=fill, ec=colour, label=name, zorder=3)
     axes.axvline(1, color="black", linewidth=1)
-    axes.axhspan(len(DESIGN) - 0.5, len(jobs) - 0.5, color="#f0f0f0", label="jobs set aside")
+    axes.axhspan(
+        len(DESIGN) - 0.5, len(jobs) - 0.5, color="#f0f0f0", label="set aside or added last"
+    )
     axes.set_xticks([low, 0.8, 1, 1.2, high], [f"≤ {low}", "0.8", "1", "1.2", f"≥ {high}"])
     axes.set_yticks(range(len(jobs)), jobs)
     axes.set(ylim=(len(jobs) - 0.5, -0.5), xlabel="held-out loss / swept AdamW's (lower is better)")

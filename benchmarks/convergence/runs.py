@@ -10,6 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 from statistics import mean, median
 
+import added_last
 import jobs
 import set_aside
 from contenders import CONTENDERS, Contender, changed
@@ -27,8 +28,8 @@ def _jobs_in(module) -> dict[str, Callable[[], Task]]:
     }
 
 
-DESIGN, SET_ASIDE = _jobs_in(jobs), _jobs_in(set_aside)
-JOBS = DESIGN | SET_ASIDE
+DESIGN, SET_ASIDE, ADDED_LAST = map(_jobs_in, (jobs, set_aside, added_last))
+JOBS = DESIGN | SET_ASIDE | ADDED_LAST
 
 
 @lru_cache(maxsize=1)

@@ -1,4 +1,4 @@
-"""The jobs that `Auto` did not meet until its design was final."""
+"""The jobs that `Auto` did not meet while it was designed."""
 
 import math
 

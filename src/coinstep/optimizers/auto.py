@@ -19,7 +19,7 @@ from .._engine import TINY, Scalar, move, on_host
 from . import auto_bettor as bettor
 from .auto_direction import LARGE, Whitener, factor_slots, matrix_shape, start_factors
 
-MOMENTUM = 0.78
+MOMENTUM = 0.82
 VECTOR_STRIDE = 1.5
 """Biases and gains are few, and can take longer steps than matrices."""
 NOISE = 1e-8
@@ -30,9 +30,15 @@ BLIND_STEPS = 16
 """On an accelerator we can't see which step is the first real one, so this many act as if."""
 
 
-def survey(ops: Any, x: Any) -> tuple[Any, Any, Any]:
+def survey(ops: Any, x: Any) -> bettor.Survey:
     back = (x.start - x.weight) * ops.minimum(x.step, 1.0)
-    return x.grad * x.grad, x.grad * back, back * back
+    return bettor.Survey(
+        grads=x.grad * x.grad,
+        moves=back * back,
+        weights=x.weight * x.weight,
+        onward=x.grad * back,
+        inward=x.grad * x.weight,
+    )
 
 
 def remember(ops: Any, x: Any, *, beta: Any, young: bool = True) -> None:
@@ -81,6 +87,7 @@ class Auto(FreeOptimizer):
 
     Vectors take Adam's direction. γ is the schedule. The step size S, one for the model, is the
     wealth of a bettor whose coin is ⟨G, W₀ − W⟩: it wins while longer steps would do better.
+    While batch after batch asks for smaller weights, S falls and the weights are shrunk.
 
     Args:
         total_steps: how many steps the run will take. Auto then warms up and decays by itself.
@@ -168,31 +175,23 @@ class Auto(FreeOptimizer):
             return
         ledger = self._ledger()
         ops, shared = ledger.ops, ledger.read()
-        sums = []
-        for batch in batches:
-            squares, onward, moved = batch.run(survey, gate=self._gate(batch))
-            # A group held at its cap would not follow the bettor, so it has no say.
-            sums.append(
-                [squares, onward * (move(shared.wealth, batch.device) <= _cap(batch.group)), moved]
-            )
-        squares, onward, moved = self._total(sums)
-        sound = self._screen(ops, shared, ops.sqrt(squares))
+        seen = bettor.Survey(*self._total([self._survey(batch, shared) for batch in batches]))
+        sound = self._screen(ops, shared, ops.sqrt(seen.grads))
         if isinstance(sound, Tensor) or sound:
             self._check_schedule(batches[0].group, shared.taken)
-            cosine = onward / (ops.sqrt(squares) * ops.sqrt(moved) + TINY)
-            self._take_step(ops, shared, batches, sound, onward, cosine)
+            self._take_step(ops, shared, batches, sound, seen)
         ledger.write(shared)
         for group in self.param_groups:
             group["step_size"] = ops.minimum(shared.wealth, _cap(group))
 
+    def _survey(self, batch: Batch, shared: Any) -> list[Scalar]:
+        *squares, onward, inward = batch.run(survey, gate=self._gate(batch))
+        # A group held at its cap would not follow the bettor, so it has no say.
+        free = move(shared.wealth, batch.device) <= _cap(batch.group)
+        return [*squares, onward * free, inward * free * batch.lr]
+
     def _take_step(
-        self,
-        ops: Any,
-        shared: Any,
-        batches: list[Batch],
-        sound: Scalar,
-        onward: Scalar,
-        cosine: Scalar,
+        self, ops: Any, shared: Any, batches: list[Batch], sound: Scalar, seen: bettor.Survey
     ) -> None:
         device = self._ledger().device
         before = ops.where(sound, shared.taken - 1, shared.taken)
@@ -205,23 +204,24 @@ class Auto(FreeOptimizer):
         highest = max(_cap(batch.group) for batch in batches)
         shared.wealth = ops.minimum(shared.wealth, highest)
         gamma = schedule(ops, before, self.param_groups[0]["total_steps"])
-        promises = []
+        count = sum(param.numel() for batch in batches for param in batch.params)
+        shrink, promises = bettor.shrinkage(ops, shared, seen, count), []
         for batch in batches:
             size = gamma * ops.minimum(shared.wealth, _cap(batch.group))
             rate = batch.lr * move(size, batch.device)
-            slope = self._move(batch, rate, self._gate(batch, sound), shared)
+            decay = unless_zero(batch.group["weight_decay"] + move(shrink, batch.device))
+            slope = self._move(batch, shared, self._gate(batch, sound), rate=rate, decay=decay)
             promises.append([rate * slope / (1 - MOMENTUM)])
         (promised,) = self._total(promises)
         pace = gamma * reduce(ops.maximum, [move(batch.lr, device) for batch in batches])
-        for name, new in bettor.bet(ops, shared, onward, cosine, promised, pace, highest).items():
+        for name, new in bettor.bet(ops, shared, seen, promised, pace, highest).items():
             setattr(shared, name, ops.where(sound, new, getattr(shared, name)))
 
-    def _move(self, batch: Batch, rate: Scalar, gate: Scalar, shared: Any) -> Scalar:
+    def _move(self, batch: Batch, shared: Any, gate: Scalar, **step: Any) -> Scalar:
         """Update a batch's weights, and return ⟨G, U⟩."""
-        step = {"gate": gate, "rate": rate, "decay": unless_zero(batch.group["weight_decay"])}
         if "mean_square" in batch.keys:
             eps = move(NOISE * shared.peak + TINY**0.5, batch.device)
-            return batch.run(move_vector, beta=MOMENTUM, eps=eps, **step)[0]
+            return batch.run(move_vector, gate=gate, beta=MOMENTUM, eps=eps, **step)[0]
         whitener = self._whiteners.get(batch)
         if whitener is None or not whitener.is_current(batch):
             whitener = self._whiteners[batch] = Whitener(batch)
@@ -233,7 +233,7 @@ class Auto(FreeOptimizer):
         # Inference mode makes small operations cheaper, but DTensors don't work under it.
         with nullcontext() if batch.peers else torch.inference_mode():
             directions = whitener.directions(batch, move(shared.taken, batch.device), gate)
-        return batch.run(move_matrix, extra={"direction": directions}, **step)[0]
+        return batch.run(move_matrix, gate=gate, extra={"direction": directions}, **step)[0]
 
     def _check_schedule(self, group: Group, taken: Scalar) -> None:
         if (total_steps := group["total_steps"]) is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from .auto_factors import LONGEST_WHITENED
 
 FIRST_SHARE = 0.35
 """A small model's first wealth is this share of the size of its typical weights."""
-SMALL_MODEL, SIZE_POWER = 90_000, 2 / 3
+SMALL_MODEL, SIZE_POWER = 90_000, 0.72
 """Past this many weights the share falls, as this power of their number."""
 ZERO_SIZE = 0.02
 """Stands in for the size of weights that are all zero."""
@@ -31,45 +31,74 @@ RESERVE = 0.33
 """The share of its wealth that the bettor can lose only slowly."""
 LARGEST_WIN = 0.3
 """No round changes the logarithm of the wealth by more than this."""
+AGREEMENT = 0.85
+"""The weights are oversized if recent batches agree this well that smaller ones would do better."""
+SHRINK = 0.045
+"""Oversized weights shrink by up to this many step sizes a step."""
 
-START = {"wealth": 0.0, "reserve": 0.0, "rounds": 0.0, "unit": 0.0, "typical": 0.0}
+START = dict.fromkeys(("wealth", "reserve", "rounds", "unit", "inward", "swing", "typical"), 0.0)
+
+
+class Survey(NamedTuple):
+    """Sums over the weights w, which started at w₀ and have gradient g."""
+
+    grads: Scalar
+    """‖g‖²"""
+    moves: Scalar
+    """‖w₀ − w‖²"""
+    weights: Scalar
+    """‖w‖²"""
+    onward: Scalar
+    """⟨g, w₀ − w⟩: how fast the loss would fall if all steps so far had been longer."""
+    inward: Scalar
+    """⟨g, w⟩: how fast it would fall if all weights shrank."""
 
 
 def bet(
-    ops: Any,
-    shared: Any,
-    onward: Scalar,
-    cosine: Scalar,
-    promised: Scalar,
-    pace: Scalar,
-    cap: float,
+    ops: Any, shared: Any, seen: Survey, promised: Scalar, pace: Scalar, cap: float
 ) -> dict[str, Scalar]:
     """Play a round, and return the bettor's new numbers.
 
     Args:
-        onward: ⟨g, w₀ − w⟩, how fast the loss would fall if all steps so far had been longer.
-        cosine: of the angle between g and w₀ − w.
         promised: how much this gradient's own steps, added up, promise to lower its batch's loss.
         pace: the schedule's multiplier. Steps that it shortens say little about the wealth.
     """
-    t, step = shared.taken, shared.wealth * pace + TINY
+    t, step = ops.maximum(shared.taken, 1.0), shared.wealth * pace + TINY
     # The unit's memory grows with the run, so the coin fades when the gradients do.
     unit = shared.unit + 12 / (t + 11) * (ops.abs(promised) / step - shared.unit)
-    coin = ops.where(unit > 0, (onward + EDGE * promised) / (unit * step + TINY), 0.0)
+    coin = ops.where(unit > 0, (seen.onward + EDGE * promised) / (unit * step + TINY), 0.0)
     # A round whose gradient points straight on leaves no doubt, so it does not lower the stakes.
+    cosine = seen.onward / (ops.sqrt(seen.grads) * ops.sqrt(seen.moves) + TINY)
     rounds = shared.rounds + 1 - ops.minimum(ops.maximum(cosine, 0.0), 1.0) ** 6
     stake = BET / (rounds + DELAY) * ops.minimum(pace, 1.0) ** 2
     win = ops.maximum(ops.minimum(stake * coin, LARGEST_WIN), -LARGEST_WIN)
     # After an overshoot the coin loses until the weights are back, and a ruined bettor could not
     # bring them back. So it keeps a reserve, which shrinks no faster than noise alone would ask.
-    reserve = shared.reserve * (1 - stake / 2)
-    wealth = ops.minimum(ops.maximum(shared.wealth * math.e**win, reserve), cap)
+    tax = 1 - _oversize(ops, shared) / (t + DELAY)
+    reserve = shared.reserve * (1 - stake / 2) * tax
+    wealth = ops.minimum(ops.maximum(shared.wealth * math.e**win * tax, reserve), cap)
     return {
         "wealth": wealth,
         "reserve": ops.maximum(reserve, RESERVE * wealth),
-        "unit": unit,
         "rounds": rounds,
+        "unit": unit,
+        "inward": shared.inward + 0.1 * (seen.inward - shared.inward),
+        "swing": shared.swing + ops.maximum(1 / t, 0.1) * (ops.abs(seen.inward) - shared.swing),
     }
+
+
+def shrinkage(ops: Any, shared: Any, seen: Survey, count: int) -> Scalar:
+    """Weight decay for oversized weights, as in a classifier that is sure of wrong answers.
+
+    Whitened steps can't mend that: they spread over all directions, and inflate the weights more.
+    """
+    size = ops.sqrt(seen.weights / max(count, 1))
+    return SHRINK * _oversize(ops, shared) / ops.maximum(size, shared.wealth + TINY)
+
+
+def _oversize(ops: Any, shared: Any) -> Scalar:
+    agreement = ops.minimum(shared.inward / (shared.swing + TINY), 1.0)
+    return ops.maximum(agreement - AGREEMENT, 0.0) / (1 - AGREEMENT)
 
 
 def first_share(batches: Sequence[Batch]) -> float:

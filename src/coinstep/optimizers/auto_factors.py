@@ -20,7 +20,7 @@ LONGEST_WHITENED = 512
 LINE_FLOOR = 0.02
 """Added to each line's mean square, as a share of their mean."""
 DAMPING = 0.03
-"""A covariance's diagonal grows by this share. It also covers the rounding of bfloat16 products."""
+"""The diagonal of a full block's covariance grows by this share."""
 STEADY = 0.7
 """A line is steady if its gradients usually reach this share of their mean square."""
 BURST_DAMPING, BURST_FLOOR = 0.2, 0.02
@@ -93,7 +93,9 @@ class Blocks:
         latest /= latest.mean((1, 2), keepdim=True).add_(TINY)
         self.steadiness.lerp_((latest / (variance + TINY)).clamp_(max=1), 0.3 * gate)
         doubt = (1 - self.steadiness / STEADY).clamp_(min=0)
-        variance.mul_(1 + DAMPING + BURST_DAMPING * doubt).add_(BURST_FLOOR * doubt**2 + LOWEST)
+        # Smaller blocks are better known, unless their products were rounded to bfloat16.
+        damping = DAMPING * (1 if x.dtype.itemsize == 2 else min(self.size / BLOCK, 1) ** 1.5)
+        variance.mul_(1 + damping + BURST_DAMPING * doubt).add_(BURST_FLOOR * doubt**2 + LOWEST)
         root = inverse_root(damped.flatten(0, 1), LOWEST, 2 * self.blocks * self.size)
         if self.blocks * self.size <= SHORT:
             evening = (variance ** (EVENING * (doubt - 1))).flatten(0, 1)
