@@ -27,7 +27,7 @@ def convnet(blocks: int, channels: int) -> Shapes:
 
 SHAPES: dict[str, Shapes] = {
     "tiny": [(128, 784), (128,), (10, 128), (10,)],
-    "many": transformer(16, 32),
+    "many": transformer(16, 80),
     "medium": transformer(6, 256),
     "large": transformer(12, 512, 8192),
     "convnet": convnet(40, 24),

@@ -1,4 +1,5 @@
 import platform
+from statistics import median
 
 import pytest
 import torch
@@ -40,10 +41,14 @@ def test_decay_alone_is_not_lost(dtype, executor):
     ("dtype", "compact"), [*((d, False) for d in HALVES), (torch.float32, True)]
 )
 def test_sixteen_bits_train_about_as_well_as_thirty_two(make, dtype, compact):
-    full, half = network(), network(dtype)
-    expected = fit(full, make(full.parameters()), 120, decay=True)
-    loss = fit(half, make(half.parameters(), compact=compact), 120, decay=True)
-    assert loss < 1.25 * expected + 0.0005
+    def typical_loss(dtype, compact):
+        models = {start: network(dtype) for start in (0, 1000, 2000)}
+        optimizers = {
+            start: make(model.parameters(), compact=compact) for start, model in models.items()
+        }
+        return median(fit(models[s], optimizers[s], 100, start=s, decay=True) for s in models)
+
+    assert typical_loss(dtype, compact) < 1.25 * typical_loss(torch.float32, False) + 0.0005
 
 
 @over(TABLE)

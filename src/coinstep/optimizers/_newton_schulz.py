@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 
 import torch
-from torch import Tensor, baddbmm
+from torch import Tensor
 
 from .._engine import on_host
 
@@ -28,14 +28,14 @@ def product_dtype(device: torch.device) -> torch.dtype:
 
 
 def orthogonalize(x: Tensor, coefficients: Sequence[float], steps: int, eps: float) -> Tensor:
-    """For a stack of matrices, X ← X / ‖X‖ and then X ← aX + (bA + cA²)X, where A = XXᵀ."""
-    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=eps)
-    short, long = sorted(x.shape[1:])
+    """For a matrix or a stack, X ← X / ‖X‖ and then X ← aX + (bA + cA²)X, where A = XXᵀ."""
+    x = x / torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True).clamp(min=eps)
+    short, long = sorted(x.shape[-2:])
     gram, plain = _gram(x), [1] * steps
     if steps < 3 or short < SHORTEST or long < 2 * short or not on_host(x.device):
         return _iterate(x, gram, coefficients, plain)
     runs = [3] + [2] * ((steps - 3) // 2) + [1] * ((steps - 3) % 2)
-    even = gram.diagonal(0, 1, 2).amax(1) <= HEAVIEST_LINE
+    even = gram.diagonal(0, -2, -1).amax(-1) <= HEAVIEST_LINE
     if even.all() or not even.any():
         return _iterate(x, gram, coefficients, runs if even.all() else plain)
     for some, lengths in (even, runs), (~even, plain):
@@ -44,23 +44,23 @@ def orthogonalize(x: Tensor, coefficients: Sequence[float], steps: int, eps: flo
 
 
 def _gram(x: Tensor) -> Tensor:
-    return x.mT @ x if x.size(1) > x.size(2) else x @ x.mT
+    return x.mT @ x if x.size(-2) > x.size(-1) else x @ x.mT
 
 
 def _iterate(x: Tensor, gram: Tensor, coefficients: Sequence[float], runs: list[int]) -> Tensor:
     """Within a run, the steps are followed on the small A alone, and X is multiplied once."""
-    a, b, c = coefficients
+    (a, b, c), add_product = coefficients, torch.baddbmm if x.ndim == 3 else torch.addmm
     for number, run in enumerate(runs):
         gram = _gram(x) if number else gram
         # The run multiplies X by scale·I + rest. Apart, the two lose less to rounding.
         scale = a
-        rest = factor = baddbmm(gram, gram, gram, beta=b, alpha=c)
+        rest = factor = add_product(gram, gram, gram, beta=b, alpha=c)
         for _ in range(run - 1):
-            half = baddbmm(gram, factor, gram, beta=a)
-            gram = baddbmm(half, factor, half, beta=a)
-            factor = baddbmm(gram, gram, gram, beta=b, alpha=c)
-            rest = baddbmm((rest * a).add_(factor, alpha=scale), factor, rest)
+            half = add_product(gram, factor, gram, beta=a)
+            gram = add_product(half, factor, half, beta=a)
+            factor = add_product(gram, gram, gram, beta=b, alpha=c)
+            rest = add_product((rest * a).add_(factor, alpha=scale), factor, rest)
             scale *= a
-        pair = (x, rest.mT) if x.size(1) > x.size(2) else (rest, x)
-        x = baddbmm(x, *pair, beta=scale)
+        pair = (x, rest.mT) if x.size(-2) > x.size(-1) else (rest, x)
+        x = add_product(x, *pair, beta=scale)
     return x

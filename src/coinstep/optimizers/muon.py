@@ -116,8 +116,10 @@ class Muon(Optimizer):
             options = group["ns_coefficients"], int(group["ns_steps"]), group["eps"]
             for first in range(0, len(wholes), height):
                 some = wholes[first : first + height]
-                stack = orthogonalize(torch.stack([u.reshape(rows, -1) for u in some]), *options)
-                for update, result in zip(some, stack, strict=True):
+                matrices = [update.reshape(rows, -1) for update in some]
+                # The batched product is the slower for a batch of one.
+                stack = orthogonalize(torch.stack(matrices) if some[1:] else matrices[0], *options)
+                for update, result in zip(some, stack if some[1:] else [stack], strict=True):
                     update.copy_(result.reshape(update.shape))
             return wholes
 
