@@ -43,24 +43,26 @@ def orthogonalize(x: Tensor, coefficients: Sequence[float], steps: int, eps: flo
     return x
 
 
-def _gram(x: Tensor) -> Tensor:
-    return x.mT @ x if x.size(-2) > x.size(-1) else x @ x.mT
+def _gram(x: Tensor, out: Tensor | None = None) -> Tensor:
+    return torch.matmul(*((x.mT, x) if x.size(-2) > x.size(-1) else (x, x.mT)), out=out)
 
 
 def _iterate(x: Tensor, gram: Tensor, coefficients: Sequence[float], runs: list[int]) -> Tensor:
     """Within a run, the steps are followed on the small A alone, and X is multiplied once."""
     (a, b, c), add_product = coefficients, torch.baddbmm if x.ndim == 3 else torch.addmm
+    # On a CPU, touching fresh memory for every product can cost as much as the products do.
+    next_x, (rest, factor, spare) = torch.empty_like(x), gram.new_empty(3, *gram.shape)
     for number, run in enumerate(runs):
-        gram = _gram(x) if number else gram
+        if number:
+            _gram(x, out=gram)
         # The run multiplies X by scale·I + rest. Apart, the two lose less to rounding.
-        scale = a
-        rest = factor = add_product(gram, gram, gram, beta=b, alpha=c)
+        scale, last = a, add_product(gram, gram, gram, beta=b, alpha=c, out=rest)
         for _ in range(run - 1):
-            half = add_product(gram, factor, gram, beta=a)
-            gram = add_product(half, factor, half, beta=a)
-            factor = add_product(gram, gram, gram, beta=b, alpha=c)
-            rest = add_product((rest * a).add_(factor, alpha=scale), factor, rest)
-            scale *= a
+            half = add_product(gram, last, gram, beta=a, out=spare)
+            add_product(half, last, half, beta=a, out=gram)
+            last = add_product(gram, gram, gram, beta=b, alpha=c, out=factor)
+            torch.mul(rest, a, out=spare).add_(factor, alpha=scale)
+            rest, spare, scale = add_product(spare, factor, rest, out=spare), rest, scale * a
         pair = (x, rest.mT) if x.size(-2) > x.size(-1) else (rest, x)
-        x = add_product(x, *pair, beta=scale)
+        x, next_x = add_product(x, *pair, beta=scale, out=next_x), x
     return x

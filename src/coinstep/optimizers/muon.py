@@ -12,11 +12,12 @@ from torch import Tensor
 from .._base import Batch, Group, Optimizer, ParamsT, unless_zero
 from .._base.options import DECAY, FINITE, one_of, several, whole
 from .._base.sharding import map_whole
+from .._engine import on_host
 from ._newton_schulz import orthogonalize, product_dtype
 from .adam import adam
 
 ADAM_BETA2, ADAM_EPS = 0.99, 1e-8
-STACK = 1 << 22
+STACK_ON_CPU, STACK = 1 << 21, 1 << 25
 """Matrices of one shape are multiplied together, up to this many elements at a time."""
 
 
@@ -112,7 +113,7 @@ class Muon(Optimizer):
         batch.run(gather_momentum, extra={"update": updates}, **momentum)
 
         def orthogonalize_in_place(wholes: list[Tensor]) -> list[Tensor]:
-            height = max(STACK // (rows * columns), 1)
+            height = max((STACK_ON_CPU if on_host(batch.device) else STACK) // (rows * columns), 1)
             options = group["ns_coefficients"], int(group["ns_steps"]), group["eps"]
             for first in range(0, len(wholes), height):
                 some = wholes[first : first + height]
