@@ -24,7 +24,9 @@ class TorchLane(Lane):
     def __init__(self, layout: Layout, rows: list[int], columns: list[Sequence[Tensor]]) -> None:
         super().__init__(layout, rows, columns)
         # What the CPU's cache holds, or what hides the cost of a launch on an accelerator.
-        self._limit = 1 << 20 if on_host(self.device) else 1 << 25
+        # Widening and rounding take many more temporaries.
+        narrow = any(dtype.itemsize == 2 for _, dtype in layout)
+        self._limit = (1 << 17 if narrow else 1 << 20) if on_host(self.device) else 1 << 25
         self._in_one_batch = sum(columns[0][row].numel() for row in rows) <= self._limit
 
     def run(
