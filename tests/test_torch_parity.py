@@ -136,7 +136,7 @@ def test_muon_matches_within_the_error_of_bfloat16_products(peer, options, execu
     theirs.load_state_dict(mine.state_dict())
 
 
-@pytest.mark.parametrize("shape", [(16, 4), (2, 300), (64, 64), (192, 384), (600, 200)])
+@pytest.mark.parametrize("shape", [(16, 4), (2, 300), (64, 64), (128, 512), (192, 384), (600, 200)])
 @pytest.mark.parametrize("decades", [0, 3, 100])
 def test_orthogonalising_is_as_near_the_exact_iteration_as_torchs(shape, decades):
     (a, b, c), rank = (3.4445, -4.775, 2.0315), min(shape)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from .._engine import on_host
 
-SHORTEST = 192
-"""From this short side on, an oblong matrix is cheaper in runs of several steps."""
+SHORTEST, SMALLEST = 128, 1 << 16
+"""From this short side and this size on, an oblong matrix is cheaper in runs of several steps."""
 HEAVIEST_LINE = 0.03
 """A run of three magnifies rounding errors by a³. They average out over the lines, unless one line
 holds more than this share of the squared norm; then the iteration could diverge."""
@@ -32,7 +32,8 @@ def orthogonalize(x: Tensor, coefficients: Sequence[float], steps: int, eps: flo
     x = x / torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True).clamp(min=eps)
     short, long = sorted(x.shape[-2:])
     gram, plain = _gram(x), [1] * steps
-    if steps < 3 or short < SHORTEST or long < 2 * short or not on_host(x.device):
+    oblong = short >= SHORTEST and long >= 2 * short and short * long >= SMALLEST
+    if steps < 3 or not oblong or not on_host(x.device):
         return _iterate(x, gram, coefficients, plain)
     runs = [3] + [2] * ((steps - 3) // 2) + [1] * ((steps - 3) % 2)
     even = gram.diagonal(0, -2, -1).amax(-1) <= HEAVIEST_LINE
