@@ -17,7 +17,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 bench: $(VENV)/.dev  ## Measure the step figures of docs/performance.md again, and redraw the page.
-	$(BIN)/python benchmarks/step/speed.py --shapes tiny many convnet large \
+	$(BIN)/python benchmarks/step/speed.py --shapes tiny many convnet medium large \
 		--dtypes float32 bfloat16 float16 --out benchmarks/step/results.json
 	$(BIN)/python benchmarks/step/page.py
 
