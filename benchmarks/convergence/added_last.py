@@ -1,4 +1,4 @@
-"""Jobs written after the last change to `Auto`, which the jobs set aside had prompted."""
+"""The jobs that `Auto` first met after the last change to its design."""
 
 import corpora
 import networks
