@@ -1,0 +1,50 @@
+"""Checkpoints written by releases, which every later release must open.
+
+`python tests/test_saved_checkpoints.py` writes those that are missing for the current format.
+Never rewrite one: a new format gets a new folder, and a migration.
+"""
+
+from pathlib import Path
+
+import pytest
+import torch
+from problem import DEVICE, descend, through_file, weights
+from table import TABLE
+from torch import nn
+from torch.testing import assert_close
+
+from coinstep._base.checkpoints import FORMAT
+
+FOLDER = Path(__file__).parent / "checkpoints"
+ROWS = {row.name: row for row in TABLE}
+
+
+def test_every_optimizer_has_one_in_the_current_format():
+    assert {path.stem for path in (FOLDER / str(FORMAT)).iterdir()} == ROWS.keys()
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*/*.pt")), ids=lambda path: path.stem)
+def test_it_opens_whole_and_goes_on_as_it_did(path):
+    for saved in torch.load(path, weights_only=True, map_location=DEVICE):
+        params = [nn.Parameter(tensor) for tensor in saved["weights"]]
+        optimizer = ROWS[path.stem](params)
+        optimizer.load_state_dict(saved["optimizer"])
+        state = optimizer.state_dict()["state"]
+        assert_close(state, saved["optimizer"]["state"], rtol=0, atol=0, check_device=False)
+        # Another machine may round a product or a sum the other way.
+        tolerance = 2e-3 if params[0].dtype == torch.float32 else 2e-2
+        assert_close(descend(optimizer, 2, start=9), saved["later"], rtol=tolerance, atol=tolerance)
+
+
+def record(row, dtype):
+    optimizer = row(weights(dtype=dtype))
+    saved = {"weights": [param.data.clone() for param in descend(optimizer, 9)]}
+    saved["optimizer"] = through_file(optimizer.state_dict())
+    return saved | {"later": [param.data for param in descend(optimizer, 2, start=9)]}
+
+
+if __name__ == "__main__":
+    for name, row in ROWS.items():
+        if not (path := FOLDER / str(FORMAT) / f"{name}.pt").exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            torch.save([record(row, dtype) for dtype in (torch.float32, torch.bfloat16)], path)
