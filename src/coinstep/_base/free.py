@@ -62,9 +62,6 @@ class FreeOptimizer(Optimizer):
         device = self._ledger().device
         return [sum(move(part, device) for part in term) for term in zip(*sums, strict=True)]
 
-    _is_sound = staticmethod(guard.is_sound)
-    _eps_scale = staticmethod(guard.eps_scale)
-
     def _screen(self, ops: Any, shared: Any, norm: Scalar) -> Scalar:
         """Whether to take this step. The caller writes `shared` back to the ledger."""
         before, false_start = shared.skipped, guard.is_false_start(shared, norm)

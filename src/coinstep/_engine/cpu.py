@@ -143,10 +143,10 @@ def source(program: Program) -> str:
     # Rounding several columns fills the CPU's window with arithmetic, which hides the next loads
     # from it. Elsewhere the hardware's own prefetching does better alone.
     rounds = sum(layout[column][1].itemsize == 2 for column in program.stores) > 1
+    sizes = {v.detail: layout[v.detail][1].itemsize for v in program.values if v.op == "load"}
     ahead = [
-        f"prefetch(column{value.detail} + block * {size} + {AHEAD + line})"
-        for value in program.values
-        if rounds and value.op == "load" and (size := layout[value.detail][1].itemsize)
+        f"prefetch(column{column} + block * {size} + {AHEAD + line})"
+        for column, size in (sizes.items() if rounds else ())
         for line in range(0, BLOCK * size, 64)
     ]
     setup = [f"BLOCK = {BLOCK if rounds else CHUNK}"]

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from .._base import Batch, FreeOptimizer, Group, ParamsT, squares, unless_zero
+from .._base import Batch, FreeOptimizer, Group, ParamsT, guard, squares, unless_zero
 from .._base.ledger import Ledger
 from .._base.options import NON_NEGATIVE
 from .._base.sharding import largest_magnitude
@@ -141,8 +141,8 @@ class COCOB(FreeOptimizer):
         (total,) = self._total([batch.run(squares) for batch in batches])
         self._seen = ledger, shared, total if self._seen is None else self._seen[2] + total
         norm = ops.sqrt(total)
-        sound = self._is_sound(ops, shared, norm)
-        scale = self._eps_scale(ops, ops.maximum(shared.peak, norm))
+        sound = guard.is_sound(ops, shared, norm)
+        scale = guard.eps_scale(ops, ops.maximum(shared.peak, norm))
         for batch in batches:
             group = batch.group
             batch.run(

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .._base import Batch, FreeOptimizer, Group, ParamsT, Slot, squares, unless_zero
+from .._base import Batch, FreeOptimizer, Group, ParamsT, Slot, guard, squares, unless_zero
 from .._base.ledger import SHARED, as_vector
 from .._base.options import POSITIVE, Range, optional, whole
 from .._base.sample import Sample, every, sample_slot
@@ -202,7 +202,7 @@ class Prodigy(FreeOptimizer):
         ledger.write(shared)
 
         new_d = ops.maximum(shared.d, d0)
-        eps_scale = new_d * self._eps_scale(ops, shared.peak)
+        eps_scale = new_d * guard.eps_scale(ops, shared.peak)
         for batch, sample, rate, decay, history in passes:
             group, gate = batch.group, self._gate(batch, sound)
             batch.run(
