@@ -1,16 +1,19 @@
-"""The optimizers that race, each built as its authors advise, all without weight decay."""
+"""The optimizers that race, each built as its authors advise."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from unittest import mock
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 import coinstep
+from coinstep.directions import Adam, Soap
+from coinstep.schedules import LinearDecay
+from coinstep.step_sizes import Bettor, FirstGuess
 
 
 @dataclass(frozen=True)
@@ -18,16 +21,15 @@ class Contender:
     build: Callable[..., Optimizer]
     """Takes the model, the run's steps and the setting's options."""
     schedule: Callable[[int], Callable[[int], float]] | None = None
-    changes: dict[str, object] = field(default_factory=dict)
-    """Names in coinstep.optimizers to replace during the run."""
+    takes_epochs: bool = False
 
-
-@contextmanager
-def changed(constants: dict[str, object]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for name, value in constants.items():
-            stack.enter_context(mock.patch(f"coinstep.optimizers.{name}", value))
-        yield
+    def optimizer(self, model: nn.Module, steps: int, **options) -> Optimizer:
+        """The optimizer, which moves along its schedule after each step."""
+        optimizer = self.build(model, steps, **options)
+        if self.schedule:
+            scheduler = coinstep.Scheduler(optimizer, self.schedule(steps))
+            optimizer.register_step_post_hook(lambda *_: scheduler.step())
+        return optimizer
 
 
 def warm_cosine(steps: int, warm: float = 0.05) -> Callable[[int], float]:
@@ -45,38 +47,27 @@ def trained(model: nn.Module) -> list[nn.Parameter]:
     return [weight for weight in model.parameters() if weight.requires_grad]
 
 
-def adamw(model, steps, lr, beta2=0.999):
-    return torch.optim.AdamW(trained(model), lr, (0.9, beta2), weight_decay=0, fused=True)
+def decayed(weights: list[nn.Parameter], weight_decay: float) -> list[dict]:
+    """Groups in which only the matrices decay."""
+    return [
+        {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": weight_decay},
+        {"params": [weight for weight in weights if weight.ndim < 2], "weight_decay": 0.0},
+    ]
 
 
-class MuonWithAdamW(Optimizer):
-    """torch's Muon on hidden matrices and flattened filters, and AdamW on everything else."""
+def adamw(model, steps, lr, beta1=0.9, beta2=0.999, weight_decay=0.0):
+    return torch.optim.AdamW(decayed(trained(model), weight_decay), lr, (beta1, beta2), fused=True)
 
-    def __init__(self, model, steps, lr):
-        super().__init__(trained(model), {"lr": lr})
-        layers = [
-            part for part in model.modules() if isinstance(getattr(part, "weight", 0), nn.Parameter)
-        ]
-        outer = {part.weight for part in layers if isinstance(part, nn.Embedding | nn.EmbeddingBag)}
-        outer.add(layers[-1].weight)
-        hidden = [weight for weight in trained(model) if weight.ndim > 1 and weight not in outer]
-        self.matrices = {weight: weight.detach().flatten(1) for weight in hidden}
-        rest = [weight for weight in trained(model) if weight not in self.matrices]
-        self.parts = [
-            torch.optim.AdamW([{"params": rest}], betas=(0.9, 0.99), weight_decay=0, fused=True),
-            torch.optim.Muon(
-                [{"params": list(self.matrices.values())}],
-                weight_decay=0,
-                adjust_lr_fn="match_rms_adamw",
-            ),
-        ]
 
-    def step(self):
-        for weight, matrix in self.matrices.items():
-            matrix.grad = weight.grad.flatten(1)
-        for part in self.parts:
-            part.param_groups[0]["lr"] = self.param_groups[0]["lr"]
-            part.step()
+def muon(model, steps, lr, beta1=0.95, weight_decay=0.0):
+    """Muon on the hidden matrices and filters, and AdamW on everything else."""
+    layers = [part for part in model.modules() if isinstance(part, nn.Linear | nn.Conv2d)]
+    tables = [part for part in model.modules() if isinstance(part, nn.Embedding | nn.EmbeddingBag)]
+    outer = {part.weight for part in tables + layers[-1:]}
+    hidden = [weight for weight in trained(model) if weight.ndim > 1 and weight not in outer]
+    rest = decayed([weight for weight in trained(model) if weight not in {*hidden}], weight_decay)
+    groups = [{"params": hidden}, *({**group, "orthogonalize": False} for group in rest)]
+    return coinstep.Muon(groups, lr, weight_decay, beta1, adjust_lr_fn="match_rms_adamw")
 
 
 def prodigy(model, steps):
@@ -88,19 +79,9 @@ def prodigy(model, steps):
 def schedule_free(model, steps):
     from schedulefree import AdamWScheduleFree
 
-    return AdamWScheduleFree(trained(model), warmup_steps=round(0.05 * steps))
-
-
-def mechanic(model, steps):
-    from mechanic_pytorch import mechanize
-
-    return mechanize(torch.optim.AdamW)(trained(model), lr=1.0, weight_decay=0)
-
-
-def prodigy_plus(model, steps):
-    from prodigyplus import ProdigyPlusScheduleFree
-
-    return ProdigyPlusScheduleFree(trained(model), lr=1.0)
+    optimizer = AdamWScheduleFree(trained(model), warmup_steps=round(0.05 * steps))
+    optimizer.train()
+    return optimizer
 
 
 def auto(model, steps, **options):
@@ -108,48 +89,88 @@ def auto(model, steps, **options):
 
 
 def hosted_auto(model, steps):
-    return coinstep.Auto(trained(model))
+    return coinstep.Auto(trained(model), lr=3e-4)
 
 
-def our_adamw(model, steps, lr, beta2, compact):
-    return coinstep.AdamW(trained(model), lr, (0.9, beta2), weight_decay=0, compact=compact)
+class OpenEnded(coinstep.Auto):
+    """Auto with no length. Trainers call `eval()` before they score the model."""
+
+    def __init__(self, model, steps):
+        super().__init__(trained(model))
+        self.scoring = ExitStack()
+
+    def eval(self):
+        self.scoring.enter_context(self.averaged())
+
+    def train(self):
+        self.scoring.close()
 
 
-def cocob(model, steps, compact):
+def our_adamw(model, steps, lr, beta1=0.9, beta2=0.999, weight_decay=0.0, compact=False):
+    groups = decayed(trained(model), weight_decay)
+    return coinstep.AdamW(groups, lr, (beta1, beta2), compact=compact)
+
+
+def cocob(model, steps, compact=False):
     return coinstep.COCOB(trained(model), compact=compact)
 
 
-LOW_START = {"auto_bettor.FIRST_SHARE": 0.35 / 20}
-NO_BETS = {"auto_bettor.BET": 0.0}
-ABLATIONS = {
-    "no whitening, only a scale for each line": Contender(auto, changes={"auto_factors.BLOCK": 1}),
-    "no betting: the first step size throughout": Contender(auto, changes=NO_BETS),
-    "a first step size 20 times smaller": Contender(auto, changes=LOW_START),
-    "the same, and no betting": Contender(auto, changes=LOW_START | NO_BETS),
-    "no warm-up or decay": Contender(hosted_auto),
-    "no answer to oversized weights": Contender(
-        auto, changes={"auto_bettor._oversize": lambda *_: 0.0}
-    ),
-    "no look-ahead": Contender(auto, changes={"auto_direction.LOOK_AHEAD": 0.0}),
-    "every line taken as steady": Contender(
-        auto, changes={"auto_factors.BURST_DAMPING": 0.0, "auto_factors.BURST_FLOOR": 0.0}
-    ),
-    "every line taken as bursty": Contender(auto, changes={"auto_factors.STEADY": math.inf}),
-    "no evening of short sides": Contender(auto, changes={"auto_factors.SHORT": 0}),
-    "no longer stride for tables": Contender(auto, changes={"auto_bettor.LONGEST_STRIDE": 1.0}),
-}
-RIVALS = ("Prodigy", "Schedule-Free", "Mechanic", "ProdigyPlusScheduleFree")
-HOSTED = "Auto, host's schedule"
+def variant(**parts) -> Contender:
+    return Contender(partial(auto, config=coinstep.AutoConfig(**parts)), takes_epochs=True)
 
-CONTENDERS = ABLATIONS | {
+
+_GUESS = FirstGuess()
+_TENTH = {name: getattr(_GUESS, name) / 10 for name in ("share", "vector", "loose")}
+ABLATIONS = {
+    "whitening": (variant(matrices=Adam()), "autoencoder", "poisson"),
+    "Newton–Schulz steps": (variant(matrices=Soap(ns_steps=0)), "mlp", "transformer", "burgers"),
+    "a variance for each weight": (
+        variant(matrices=Soap(factored_from=0)),
+        *("rare_positives", "gan_ring", "unscaled"),
+    ),
+    "shorter steps for large inputs": (
+        variant(matrices=Soap(column_tolerance=None)),
+        *("unscaled", "loans"),
+    ),
+    "Nesterov's share": (variant(nesterov=0.0), "siren", "two_regressions"),
+    "betting": (variant(step_size=Bettor(stake=0)), "siren", "ratings", "logistic"),
+    "Kesten's clock": (variant(step_size=Bettor(kesten=False)), "huge_batch", "new_labels"),
+    "a faster clock while losing": (variant(step_size=Bettor(caution=0)), "ratings", "skipgram"),
+    "a higher start in short runs": (
+        variant(first_guess=FirstGuess(length_power=0)),
+        *("huge_batch", "short_run"),
+    ),
+    "a size for blank matrices": (
+        variant(first_guess=FirstGuess(blank=0.001)),
+        *("feature_grids", "gpt2_lora"),
+    ),
+    "a low start for trained weights": (
+        variant(first_guess=FirstGuess(trained_width=1e9, trained_most=1, trained_vector=1)),
+        *("minilm_full", "gpt2_full"),
+    ),
+    "the decay": (variant(curve=LinearDecay(share=1e-9)), "poisson", "lstm"),
+    "the warm-up": (
+        variant(curve=LinearDecay(warmup_steps=1)),
+        "width_128",
+        "minilm_full",
+        "gpt2_full",
+    ),
+}
+"""For each part: Auto without it, and the design jobs that it is there for."""
+RIVALS = ("Prodigy", "Schedule-Free")
+DEFAULT_ADAM = "Adam, the library's default"
+HOSTED, OPEN_ENDED, LOW_START = "Auto, host's schedule", "Auto, no length", "Auto, low start"
+
+CONTENDERS = {f"without {part}": contender for part, (contender, *_) in ABLATIONS.items()} | {
     "AdamW": Contender(adamw, warm_cosine),
-    "Muon": Contender(MuonWithAdamW, warm_cosine),
+    DEFAULT_ADAM: Contender(adamw),
+    "Muon": Contender(muon, warm_cosine),
     "Prodigy": Contender(prodigy, lambda steps: warm_cosine(steps, warm=0)),
     "Schedule-Free": Contender(schedule_free),
-    "Mechanic": Contender(mechanic, warm_cosine),
-    "ProdigyPlusScheduleFree": Contender(prodigy_plus),
-    "Auto": Contender(auto),
+    "Auto": Contender(auto, takes_epochs=True),
     HOSTED: Contender(hosted_auto, warm_cosine),
+    OPEN_ENDED: Contender(OpenEnded),
+    LOW_START: variant(first_guess=FirstGuess(**_TENTH)),
     "coinstep.AdamW": Contender(our_adamw, warm_cosine),
     "COCOB": Contender(cocob),
 }

@@ -1,4 +1,4 @@
-"""The benchmark's data, read from the folder that COINSTEP_DATA names."""
+"""The benchmark's data, from the folder that COINSTEP_DATA names and from Debian's packages."""
 
 import os
 import re
@@ -12,6 +12,8 @@ from torch import Tensor
 from coinstep.lab.mnist import load_mnist
 
 Pair = tuple[Tensor, Tensor]
+CLOTHES = Path("/usr/share/datasets/fashion-mnist")
+MANUAL = Path("/usr/share/doc/python3.11/html/_sources")
 
 
 def folder() -> Path:
@@ -40,6 +42,31 @@ def digits() -> Pair:
     """MNIST's 60,000 training images as rows of 784 pixels in [0, 1], and their labels."""
     (images, labels), _ = load_mnist(folder() / "mnist")
     return images.flatten(1), labels
+
+
+@cache
+def clothes() -> Pair:
+    """Fashion-MNIST's, likewise."""
+    (images, labels), _ = load_mnist(_from_debian(CLOTHES, "dataset-fashion-mnist"))
+    return images.flatten(1), labels
+
+
+def halved(images: Tensor) -> Tensor:
+    """Rows of 784 pixels as rows of 196."""
+    return torch.nn.functional.avg_pool2d(images.view(-1, 28, 28), 2).flatten(1)
+
+
+def manual() -> Tensor:
+    """The ASCII bytes of Python's manual: 11 million."""
+    pages = sorted(_from_debian(MANUAL, "python3.11-doc").rglob("*.txt"))
+    text = torch.frombuffer(bytearray().join(map(Path.read_bytes, pages)), dtype=torch.uint8)
+    return text[text < 128].long()
+
+
+def _from_debian(path: Path, package: str) -> Path:
+    if not path.is_dir():
+        raise FileNotFoundError(f"{path} is missing: install Debian's {package}")
+    return path
 
 
 def shakespeare() -> str:

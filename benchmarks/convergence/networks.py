@@ -8,6 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from coinstep._base.matrices import product_dtype
+
+FAST_BFLOAT16 = product_dtype(torch.device("cpu")) == torch.bfloat16
+"""Other processors emulate bfloat16 products, at many times the cost of float32 ones."""
+
 
 def mlp(*widths: int, activation: Callable[[], nn.Module] = nn.ReLU) -> nn.Sequential:
     layers = [part for pair in pairwise(widths) for part in (nn.Linear(*pair), activation())]
@@ -44,15 +49,25 @@ class Attention(nn.Module):
 class Transformer(nn.Module):
     """Two pre-norm blocks over `embed(x)`, with a linear head at each position."""
 
-    def __init__(self, embed: nn.Module, length: int, width: int, classes: int, causal: bool):
+    def __init__(
+        self,
+        embed: nn.Module,
+        length: int,
+        width: int,
+        classes: int,
+        causal: bool,
+        feed_forward: Callable[[], nn.Module] | None = None,
+    ):
         super().__init__()
         self.embed = embed
         self.position = nn.Parameter(0.02 * torch.randn(length, width))
         self.blocks = nn.Sequential()
         for _ in range(2):
             self.blocks.append(Residual(nn.LayerNorm(width), Attention(width, causal)))
-            feed_forward = mlp(width, 4 * width, width, activation=nn.GELU)
-            self.blocks.append(Residual(nn.LayerNorm(width), feed_forward))
+            inner = (
+                feed_forward() if feed_forward else mlp(width, 4 * width, width, activation=nn.GELU)
+            )
+            self.blocks.append(Residual(nn.LayerNorm(width), inner))
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, classes))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -98,10 +113,10 @@ class Sine(nn.Module):
         return torch.sin(30 * x)
 
 
-def siren(width: int) -> nn.Sequential:
+def siren(inputs: int, width: int) -> nn.Sequential:
     """Sitzmann et al.'s sine network, whose inner weights start near 0.005."""
-    net = mlp(2, width, width, width, 1, activation=Sine)
-    nn.init.uniform_(net[0].weight, -0.5, 0.5)
+    net = mlp(inputs, width, width, width, 1, activation=Sine)
+    nn.init.uniform_(net[0].weight, -1 / inputs, 1 / inputs)
     bound = math.sqrt(6 / width) / 30
     for layer in net[2::2]:
         nn.init.uniform_(layer.weight, -bound, bound)
@@ -122,3 +137,87 @@ class Physics(nn.Module):
     def forward(self, points: Tensor) -> Tensor:
         with torch.enable_grad():
             return self.residuals(self.net, points.clone().requires_grad_())
+
+
+class Experts(nn.Module):
+    """Each input goes through two experts, whose weights are `[experts, rows, columns]`."""
+
+    def __init__(self, experts: int, width: int, hidden: int) -> None:
+        super().__init__()
+        self.router = nn.Linear(width, experts, bias=False)
+        self.up = nn.Parameter(torch.randn(experts, hidden, width) / math.sqrt(3 * width))
+        self.down = nn.Parameter(torch.randn(experts, width, hidden) / math.sqrt(3 * hidden))
+
+    def forward(self, x: Tensor) -> Tensor:
+        scores = self.router(x).softmax(-1)
+        gates = scores * (scores >= scores.topk(2).values[..., 1:])
+        hidden = F.gelu(torch.einsum("...w,ehw->...eh", x, self.up)) * gates[..., None]
+        return torch.einsum("...eh,ewh->...w", hidden, self.down)
+
+
+class Splats(nn.Module):
+    """A sum of Gaussians, on a canvas that reaches `pixels` each way from its centre."""
+
+    def __init__(self, count: int, pixels: int) -> None:
+        super().__init__()
+        self.pixels = pixels
+        self.centres = nn.Parameter(pixels * (2 * torch.rand(count, 2) - 1))
+        self.log_sizes = nn.Parameter(torch.full((count, 2), math.log(pixels / 10)))
+        self.shades = nn.Parameter(0.01 * torch.randn(count, 1))
+
+    def forward(self, points: Tensor) -> Tensor:
+        x, sharpness = self.pixels * points, (-2 * self.log_sizes).exp()
+        distances = x.square() @ sharpness.T - 2 * x @ (sharpness * self.centres).T
+        distances = distances + (sharpness * self.centres.square()).sum(1)
+        return (-distances.clamp(0, 30)).exp() @ self.shades
+
+
+class Grids(nn.Module):
+    """Interpolates features from a grid of each size, on each plane of two coordinates."""
+
+    def __init__(self, planes: list[tuple[int, int]], sizes: tuple[int, ...], features: int):
+        super().__init__()
+        self.planes = [list(plane) for plane in planes for _ in sizes]
+        self.grids = nn.ParameterList(
+            1e-4 * (2 * torch.rand(1, features, n, n) - 1) for _ in planes for n in sizes
+        )
+
+    def forward(self, points: Tensor) -> Tensor:
+        found = [
+            F.grid_sample(grid, points[None, None, :, plane], align_corners=True)[0, :, 0]
+            for grid, plane in zip(self.grids, self.planes, strict=True)
+        ]
+        return torch.cat(found).T
+
+
+class Formula(nn.Module):
+    def __init__(self, formula: Callable[..., Tensor], start: list) -> None:
+        super().__init__()
+        self.formula, self.numbers = formula, nn.ParameterList(map(torch.tensor, start))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.formula(x, *self.numbers)
+
+
+class Clock(nn.Module):
+    """Called once in each forward pass, it returns the share of the run that is over."""
+
+    steps, taken = 1, 0
+
+    def forward(self) -> float:
+        if not self.training:
+            return 1.0
+        self.taken += 1
+        return (self.taken - 1) / self.steps
+
+
+class Thawing(nn.Module):
+    """`inner` gets no gradient for the first `frozen` share of the run."""
+
+    def __init__(self, inner: nn.Module, frozen: float) -> None:
+        super().__init__()
+        self.inner, self.frozen, self.clock = inner, frozen, Clock()
+
+    def forward(self, *inputs, **named):
+        with torch.set_grad_enabled(self.clock() >= self.frozen):
+            return self.inner(*inputs, **named)

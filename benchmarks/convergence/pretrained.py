@@ -1,4 +1,4 @@
-"""Fine-tunes of models from the Hugging Face hub, under bfloat16 autocast.
+"""Fine-tunes of models from the Hugging Face hub, under bfloat16 autocast where it is fast.
 
 Vocabularies are cut to the tokens that the data uses, so that a run takes seconds.
 """
@@ -42,18 +42,18 @@ def _fresh(body, lora: bool, **options) -> nn.Module:
         # Autocast would narrow these frozen weights again at every step.
         if not isinstance(module, nn.LayerNorm | nn.Embedding):
             for weight in module.parameters(recurse=False):
-                if not weight.requires_grad:
+                if networks.FAST_BFLOAT16 and not weight.requires_grad:
                     weight.data = weight.data.bfloat16()
     return body
 
 
 class Classifier(nn.Module):
-    def __init__(self, body: nn.Module) -> None:
+    def __init__(self, body: nn.Module, frozen: float) -> None:
         super().__init__()
-        self.body, self.head = body, nn.Linear(body.config.hidden_size, 2)
+        self.body, self.head = networks.Thawing(body, frozen), nn.Linear(body.config.hidden_size, 2)
 
     def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
-        with torch.autocast(tokens.device.type, torch.bfloat16):
+        with torch.autocast(tokens.device.type, torch.bfloat16, networks.FAST_BFLOAT16):
             hidden = self.body(tokens, attention_mask=mask).last_hidden_state
         return self.head((hidden.float() * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
 
@@ -64,13 +64,26 @@ class LanguageModel(nn.Module):
         self.body = body
 
     def forward(self, tokens: Tensor) -> Tensor:
-        with torch.autocast(tokens.device.type, torch.bfloat16):
+        with torch.autocast(tokens.device.type, torch.bfloat16, networks.FAST_BFLOAT16):
             hidden = self.body(tokens, use_cache=False).last_hidden_state
         # distilgpt2's logits are near -100, where bfloat16 counts in halves.
         return F.linear(hidden.float(), self.body.get_input_embeddings().weight)
 
 
-def sentiment(lora: bool, steps: int) -> Task:
+class ResNet18(nn.Module):
+    """Maps grey images to 512 features."""
+
+    def __init__(self) -> None:
+        from transformers import AutoModel
+
+        super().__init__()
+        self.body = AutoModel.from_pretrained("microsoft/resnet-18")
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.body(images.expand(-1, 3, -1, -1)).pooler_output.flatten(1)
+
+
+def sentiment(lora: bool, steps: int, frozen: float = 0) -> Task:
     body, tokenizer = _load("sentence-transformers/all-MiniLM-L6-v2")
     body.pooler = None
     texts, labels = corpora.reviews()
@@ -78,10 +91,11 @@ def sentiment(lora: bool, steps: int) -> Task:
     short = coded["attention_mask"].sum(1) <= 16
     tokens = _cut_vocabulary(body, coded["input_ids"][short, :16])
     return Task(
-        model=lambda: Classifier(_fresh(body, lora, target_modules=["query", "value"])),
+        model=lambda: Classifier(_fresh(body, lora, target_modules=["query", "value"]), frozen),
         **corpora.split(tokens, coded["attention_mask"][short, :16], labels[short], held_out=600),
         loss=F.cross_entropy,
         steps=steps,
+        clip=1.0,
         batch_size=16,
     )
 
@@ -96,5 +110,6 @@ def verse(lora: bool, steps: int) -> Task:
         **corpora.split(*rows, held_out=48),
         loss=networks.token_loss,
         steps=steps,
+        clip=1.0,
         batch_size=4,
     )

@@ -5,14 +5,18 @@ python benchmarks/convergence/run.py --data DIR --again Auto --parts auto --jobs
 
 import argparse
 import os
+import re
 import sys
 from pathlib import Path
 
 import report
 import torch
 from contenders import CONTENDERS
-from runs import DESIGN, JOBS, Results
+from runs import JOBS, Results
 from scores import PARTS
+
+DOCS = Path(__file__).parents[2] / "docs"
+MARKED = re.compile(r"(<!-- convergence: (\w+) -->\n)(?:\|.*\n)*")
 
 
 def main() -> None:
@@ -21,8 +25,8 @@ def main() -> None:
     add("--data", help="holds mnist/, sst2/ and tinyshakespeare.txt; without it nothing is trained")
     add("--results", type=Path, default=Path(__file__).with_name("results.jsonl"))
     add("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    add("--jobs", nargs="+", choices=JOBS, help="by default all but those set aside")
-    add("--set-aside", action="store_true", help="run the jobs set aside too")
+    add("--jobs", nargs="+", choices=JOBS, help="by default all but the unseen ones")
+    add("--unseen", action="store_true", help="run the unseen jobs too")
     add(
         "--again",
         nargs="+",
@@ -31,7 +35,7 @@ def main() -> None:
         default=[],
         help="first forget all runs of these jobs and contenders",
     )
-    add("--picture", type=Path, help="draw the results in this file")
+    add("--docs", action="store_true", help="write the tables and the picture into the manual")
     options = parser.parse_args()
     if options.again and not options.data:
         parser.error("--again needs --data, to replace the runs that it forgets")
@@ -44,14 +48,19 @@ def main() -> None:
         results = Results(options.results)
         if options.again:
             results.forget(options.again)
-        for job in options.jobs or (JOBS if options.set_aside else DESIGN):
+        for job in options.jobs or [n for n, j in JOBS.items() if options.unseen or not j.unseen]:
             for part in options.parts:
                 print(job, part, [score(results, job) for score in PARTS[part]], file=sys.stderr)
 
     finished = Results(options.results, train=False)
-    print(report.tables(finished))
-    if options.picture:
-        report.draw(finished, options.picture)
+    tables = report.tables(finished)
+    print(*(f"## {name}\n\n{text}" for name, text in tables.items()), sep="\n\n")
+    if options.docs:
+        report.draw(finished, DOCS / "images" / "auto.png")
+        for page in DOCS.glob("*.md"):
+            text = page.read_text(encoding="utf-8")
+            filled = MARKED.sub(lambda found: f"{found[1]}{tables[found[2]]}\n", text)
+            page.write_text(filled, encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -1,68 +1,36 @@
 """Runs contenders on jobs, sweeps rates, and keeps every result in a file of JSON lines."""
 
-import dataclasses
-import inspect
 import json
 import math
 import time
-from collections.abc import Callable
-from functools import lru_cache
 from pathlib import Path
-from statistics import mean, median
+from statistics import mean
 
-import added_last
-import jobs
-import set_aside
-from contenders import CONTENDERS, Contender, changed
-
-from coinstep.lab import Task, train
-
-SEEDS = (0, 1, 2)
+import jobs  # noqa: F401  (importing it fills JOBS)
+from contenders import CONTENDERS, Contender
+from job import JOBS, Job
 
 
-def _jobs_in(module) -> dict[str, Callable[[], Task]]:
-    return {
-        name: job
-        for name, job in vars(module).items()
-        if inspect.isfunction(job) and job.__module__ == module.__name__ and name[0] != "_"
-    }
+def measure(
+    job: Job, contender: Contender, seed: int, share: float = 1, timed: bool = False, **options
+) -> dict:
+    """One run, of `share` of the job's steps: its held-out loss and processor seconds.
 
+    `timed` only marks the runs that were made with nothing else running.
+    """
+    if job.epochs and contender.takes_epochs:
+        options["epochs"] = job.epochs * share
+    steps, clock = max(1, round(share * job.steps)), []
 
-DESIGN, SET_ASIDE, ADDED_LAST = map(_jobs_in, (jobs, set_aside, added_last))
-JOBS = DESIGN | SET_ASIDE | ADDED_LAST
-
-
-@lru_cache(maxsize=1)
-def task_of(job: str) -> Task:
-    return dataclasses.replace(JOBS[job](), validations=1)
-
-
-def measure(task: Task, contender: Contender, seed: int, share: float = 1, **options) -> dict:
-    """One run, of `share` of the task's steps: its held-out loss and processor seconds."""
-    steps = max(1, round(share * task.steps))
-    models, clock = [], []
-
-    def build_model():
-        models.append(task.build())
-        return models[-1]
-
-    def build_optimizer(weights):
-        optimizer = contender.build(models.pop(), steps, **options)
+    def optimize(model):
+        optimizer = contender.optimizer(model, steps, **options)
         optimizer.register_step_post_hook(lambda *_: clock.append(time.process_time()))
         return optimizer
 
-    schedule = contender.schedule and contender.schedule(steps)
-    with changed(contender.changes):
-        run = train(
-            dataclasses.replace(task, model=build_model),
-            build_optimizer,
-            schedule,
-            seed,
-            steps=steps,
-        )
+    loss = job.train(optimize, steps, seed)
     # The first step loads kernels, once in a process, so it is charged like the others.
     seconds = (clock[-1] - clock[0]) * len(clock) / max(1, len(clock) - 1)
-    return {"loss": float(f"{run.loss:.6g}"), "seconds": round(seconds, 3)}
+    return {"loss": float(f"{loss:.6g}"), "seconds": round(seconds, 3), "steps": steps}
 
 
 class NotRun(LookupError):
@@ -83,38 +51,34 @@ class Results:
         self.path.write_text("".join(json.dumps(row) + "\n" for row in self.rows), encoding="utf-8")
 
     def run(self, job: str, by: str, seed: int, **options) -> dict:
-        key = {"job": job, "by": by, "with": options, "seed": seed}
         for row in self.rows:
-            if key.items() <= row.items():
+            if (row["job"], row["by"], row["seed"], row["with"]) == (job, by, seed, options):
                 return row
+        key = {"job": job, "by": by, "with": options, "seed": seed}
         if not self.train:
             raise NotRun(key)
-        row = key | measure(task_of(job), CONTENDERS[by], seed, **options)
+        row = key | measure(JOBS[job], CONTENDERS[by], seed, **options)
         self.rows.append(row)
         with self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
         return row
 
-    def losses(self, job: str, by: str, seeds=SEEDS, **options) -> list[float]:
-        return [self.run(job, by, seed, **options)["loss"] for seed in seeds]
+    def losses(self, job: str, by: str, seeds=None, **options) -> list[float]:
+        return [self.run(job, by, seed, **options)["loss"] for seed in seeds or JOBS[job].seeds]
 
-    def loss(self, job: str, by: str, seeds=SEEDS, **options) -> float:
+    def loss(self, job: str, by: str, seeds=None, **options) -> float:
         return mean(self.losses(job, by, seeds, **options))
 
-    def seconds(self, job: str, by: str, **options) -> float:
-        return median(self.run(job, by, seed, **options)["seconds"] for seed in SEEDS)
-
-    def walk(self, job: str, by: str, **options) -> list[dict]:
+    def walk(self, job: str, by: str, start: float, **recipe) -> list[dict]:
         """Try rates half a decade apart, on one seed, until the best lies inside the grid."""
 
         def setting(notch: int) -> dict:
-            return {"lr": float(f"{10 ** (notch / 2):.3g}"), **options}
+            return {"lr": float(f"{10 ** (notch / 2):.3g}"), **recipe}
 
         def loss(notch: int) -> float:
             return self.loss(job, by, [0], **setting(notch))
 
-        # Any start would do. These save runs.
-        best = -7 if job.endswith(("_full", "_lora")) else -4
+        best = round(2 * math.log10(start))
         tried = {best}
         while not {best - 1, best + 1} <= tried:
             tried |= {best - 1, best + 1}
@@ -124,13 +88,18 @@ class Results:
         return [setting(notch) for notch in sorted(tried)]
 
     def grid(self, job: str, by: str) -> list[dict]:
-        variants = [{"beta2": 0.95}, {"beta2": 0.999}] if by == "AdamW" else [{}]
-        return [setting for variant in variants for setting in self.walk(job, by, **variant)]
+        """AdamW walks with each of the job's recipes, and Muon with the winner's."""
+        if by == "AdamW":
+            walks = [self.walk(job, by, JOBS[job].rate, **each) for each in JOBS[job].recipes]
+            return [setting for walk in walks for setting in walk]
+        winner = self.best(job, "AdamW")
+        recipe = {name: winner[name] for name in ("beta1", "weight_decay") if name in winner}
+        return self.walk(job, by, winner["lr"], **recipe)
 
     def best(self, job: str, by: str) -> dict:
         """The sweep's winner: its leaders on one seed, judged on all."""
         grid = sorted(self.grid(job, by), key=lambda setting: self.loss(job, by, [0], **setting))
-        leaders = grid[: 3 if by == "AdamW" else 2]
+        leaders = grid[: 3 if by == "AdamW" and len(JOBS[job].recipes) > 1 else 2]
         return min(leaders, key=lambda setting: self.loss(job, by, **setting))
 
     def swept(self, job: str, by: str) -> float:

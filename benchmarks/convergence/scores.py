@@ -1,13 +1,27 @@
-"""What is reported of each job. Each function takes the results and the job's name."""
+"""What is reported of each job. Each function takes the results and the job's name.
+
+A score that does not apply to a job is None.
+"""
 
 from functools import partial
-from statistics import mean
 
-from contenders import ABLATIONS, HOSTED, RIVALS
-from runs import Results
+from contenders import ABLATIONS, DEFAULT_ADAM, HOSTED, LOW_START, OPEN_ENDED, RIVALS
+from runs import JOBS, Results
 
-SHARES = (0.25, 0.33, 0.5, 0.67, 0.85, 1)
-"""The lengths of the shorter runs, as shares of the job's steps."""
+FIRST = [0]
+"""The side studies use the first seed alone."""
+LONG_RUN, SLOW_STEP = 500, 0.005
+"""From these steps a low start is tried, and from these seconds a step, a race at equal time."""
+TIMED = {"share": 0.25, "timed": True}
+
+
+def _is_cheap(job: str) -> bool:
+    """Side studies leave out the jobs whose runs take over a few seconds."""
+    return JOBS[job].kind not in ("ladder", "RL", "fine-tune") and job != "minilm_unfrozen"
+
+
+def _share(share: float) -> dict:
+    return {"share": share} if share < 1 else {}
 
 
 def ratio(results: Results, job: str, by: str = "Auto", **options) -> float:
@@ -19,68 +33,88 @@ def muon(results: Results, job: str) -> float:
     return ratio(results, job, "Muon", **results.best(job, "Muon"))
 
 
-def spread(losses: list[float]) -> float:
-    """The range of the loss over the seeds, as a share of its mean."""
-    return (max(losses) - min(losses)) / mean(losses)
+def default_adam(results: Results, job: str) -> float | None:
+    rate = JOBS[job].default_rate
+    return rate and ratio(results, job, DEFAULT_ADAM, lr=rate)
 
 
-def _shorter(share: float) -> dict:
-    return {"share": share} if share < 1 else {}
+def half_steps(results: Results, job: str) -> float | None:
+    return ratio(results, job, share=0.5) if JOBS[job].deep else None
 
 
-def steps_to_match(results: Results, job: str) -> float:
-    """The shortest complete run of Auto that matches swept AdamW; infinite if none does."""
-
-    def matches(share: float) -> bool:
-        return ratio(results, job, **_shorter(share)) <= 1
-
-    if not matches(0.67):
-        return next((share for share in (0.85, 1) if matches(share)), float("inf"))
-    return 0.67 if not matches(0.5) else 0.33 if matches(0.33) else 0.5
+def over_auto(results: Results, job: str, by: str, share: float = 1, **options) -> float | None:
+    """A contender's loss over Auto's, at equal steps."""
+    if not _is_cheap(job):
+        return None
+    loss = results.loss(job, by, FIRST, **_share(share), **options)
+    return loss / results.loss(job, "Auto", FIRST, **_share(share))
 
 
-def _adamw_seconds(results: Results, job: str) -> float:
-    return results.seconds(job, "AdamW", **results.best(job, "AdamW"))
+def low_start(results: Results, job: str) -> float | None:
+    long = results.run(job, "Auto", 0)["steps"] >= LONG_RUN
+    return over_auto(results, job, LOW_START) if long else None
+
+
+def rival(results: Results, job: str, by: str) -> float | None:
+    if not _is_cheap(job):
+        return None
+    best = results.best(job, "AdamW")
+    return results.loss(job, by, FIRST) / results.loss(job, "AdamW", FIRST, **best)
+
+
+def adamw_step(results: Results, job: str) -> float:
+    """The seconds of a step of training with fused AdamW."""
+    run = results.run(job, "AdamW", 0, **results.best(job, "AdamW"), **TIMED)
+    return run["seconds"] / run["steps"]
 
 
 def cost(results: Results, job: str) -> float:
-    """The time of a run of Auto over that of one run of fused AdamW."""
-    return results.seconds(job, "Auto") / _adamw_seconds(results, job)
+    """The time of a step of training with Auto, over that with fused AdamW."""
+    usual, run = adamw_step(results, job), results.run(job, "Auto", 0, **TIMED)
+    return run["seconds"] / run["steps"] / usual
 
 
-def cost_against_sweep(results: Results, job: str) -> float:
-    """The same over AdamW's whole grid on one seed."""
-    return cost(results, job) / len(results.grid(job, "AdamW"))
+def at_equal_time(results: Results, job: str) -> float | None:
+    """The ratio of a run that is cut so as to take no longer than AdamW's."""
+    if adamw_step(results, job) < SLOW_STEP:
+        return None
+    return ratio(results, job, **_share(int(20 / cost(results, job)) / 20))
 
 
-def at_equal_time(results: Results, job: str) -> float:
-    """The ratio of the longest of the shorter runs that is due to take no longer than AdamW's."""
-    affordable = [share for share in SHARES if share * cost(results, job) <= 1]
-    return ratio(results, job, **_shorter(max(affordable, default=SHARES[0])))
+def ablation(results: Results, job: str, part: str) -> float | None:
+    """The loss without a part over the loss with it."""
+    if job not in ABLATIONS[part]:
+        return None
+    seeds = None if _is_cheap(job) else FIRST
+    return results.loss(job, f"without {part}", seeds) / results.loss(job, "Auto", seeds)
 
 
-def ablation(results: Results, job: str, by: str) -> float:
-    """The ratio on the first seed alone."""
-    best = results.best(job, "AdamW")
-    return results.loss(job, by, [0]) / results.loss(job, "AdamW", [0], **best)
-
-
-def compact_change(results: Results, job: str, by: str) -> tuple[float, float]:
-    """How much compact state changes the loss, and the spread over seeds with full state."""
+def compact(results: Results, job: str, by: str) -> float | None:
+    """The loss with compact state over that with full state."""
+    if not _is_cheap(job):
+        return None
     options = results.best(job, "AdamW") if by == "coinstep.AdamW" else {}
-    full = options if by == "Auto" else options | {"compact": False}
-    losses = results.losses(job, by, **full)
-    change = results.loss(job, by, **options, compact=True) / mean(losses) - 1
-    return change, spread(losses)
+    full = results.loss(job, by, FIRST, **options)
+    return results.loss(job, by, FIRST, **options, compact=True) / full
 
 
-COMPACT = ("coinstep.AdamW", "COCOB", "Auto")
+SIDE_STUDIES = {
+    "a start 10 times too low": low_start,
+    "under a host's warm-up and cosine at `lr=3e-4`": partial(over_auto, by=HOSTED),
+    **{
+        f"no length, `averaged()` at {name}": partial(over_auto, by=OPEN_ENDED, share=share)
+        for name, share in (("a quarter", 0.25), ("a half", 0.5), ("the end", 1))
+    },
+}
+COMPACT = ("Auto", "coinstep.AdamW", "COCOB")
 PARTS = {
-    "auto": [ratio],
-    "host": [partial(ratio, by=HOSTED)],
-    "steps": [steps_to_match, at_equal_time],
+    "auto": [ratio, default_adam],
+    "half": [half_steps],
     "muon": [muon],
-    "rivals": [partial(ratio, by=by) for by in RIVALS],
-    "ablations": [partial(ablation, by=by) for by in ABLATIONS],
-    "compact": [partial(compact_change, by=by) for by in COMPACT],
+    "side": list(SIDE_STUDIES.values()),
+    "time": [cost],
+    "equal-time": [at_equal_time],
+    "rivals": [partial(rival, by=by) for by in RIVALS],
+    "ablations": [partial(ablation, part=part) for part in ABLATIONS],
+    "compact": [partial(compact, by=by) for by in COMPACT],
 }

@@ -1,44 +1,51 @@
-"""Auto's state on GPT-2 small's shapes, and its cost on ever longer embedding tables."""
+"""Auto's state, and the operations of its step, on the shapes of real models.
 
-import time
+The tensors are on the meta device, which takes an accelerator's path and holds no numbers.
+"""
+
+from statistics import median
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import coinstep
 
 BLOCK = [(768, 2304), (768, 768), (768, 3072), (3072, 768), (2304,), (3072,), *[(768,)] * 6]
-GPT2_SMALL = [(50257, 768), (1024, 768), *BLOCK * 12, (768,), (768,)]
+MODELS = {
+    "GPT-2 small": [(50257, 768), (1024, 768), *BLOCK * 12, (768,), (768,)],
+    "224 LoRA matrices of rank 8, width 4,096": [(8, 4096), (4096, 8)] * 112,
+    "LoRA of rank 32, width 768": [(32, 768), (768, 32)] * 24,
+    "3×3 depthwise filters": [(channels, 1, 3, 3) for channels in (32, 96, 144, 384, 960)],
+}
 
 
-def stepped(shapes, device: str, **options) -> coinstep.Auto:
-    weights = [nn.Parameter(0.02 * torch.randn(shape, device=device)) for shape in shapes]
-    for weight in weights:
-        weight.grad = torch.randn_like(weight)
-    optimizer = coinstep.Auto(weights, **options)
-    optimizer.step()
-    return optimizer
+class Counting(TorchDispatchMode):
+    operations = 0
 
-
-def bytes_per_weight(optimizer: coinstep.Auto) -> float:
-    held = {id(tensor): tensor for state in optimizer.state.values() for tensor in state.values()}
-    return sum(t.nbytes for t in held.values()) / sum(weight.numel() for weight in optimizer.state)
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.operations += not function.is_view
+        return function(*args, **(kwargs or {}))
 
 
 def main() -> None:
-    torch.set_num_threads(1)
-    for compact in (False, True):
-        size = bytes_per_weight(stepped(GPT2_SMALL, "meta", compact=compact))
-        print(f"GPT-2 small, compact={compact}: {size:.2f} bytes a weight")
-    for rows in (12_500, 50_000, 200_000):
-        optimizer = stepped([(rows, 64)], "cpu")
+    print("| shapes | state, bytes a weight | operations in a median step |\n| --- | --- | --- |")
+    for name, shapes in MODELS.items():
+        weights = [nn.Parameter(torch.empty(shape, device="meta")) for shape in shapes]
+        for weight in weights:
+            weight.grad = torch.empty_like(weight)
+        optimizer, counts = coinstep.Auto(weights), []
         optimizer.step()
-        started = time.process_time()
-        for _ in range(20):
-            optimizer.step()
-        nanoseconds = (time.process_time() - started) / 20 / (rows * 64) * 1e9
-        size = bytes_per_weight(optimizer)
-        print(f"{rows:,} × 64 table: {nanoseconds:.1f} ns and {size:.2f} bytes a weight")
+        for state in optimizer.state.values():
+            # Far enough into a run that most steps refresh no basis.
+            state["age"].fill_(1000)
+        for _ in range(4):
+            with Counting() as counting:
+                optimizer.step()
+            counts.append(counting.operations)
+        held = sum(value.nbytes for state in optimizer.state.values() for value in state.values())
+        size = held / sum(weight.numel() for weight in weights)
+        print(f"| {name} | {size:.1f} | {median(counts[1:]):,} |")
 
 
 if __name__ == "__main__":
