@@ -12,6 +12,10 @@ from torch import nn
 
 DEVICE = os.environ.get("COINSTEP_TEST_DEVICE", "cpu")
 FUSED = "numba" if DEVICE == "cpu" else "triton"
+if os.environ.get("COINSTEP_TEST_NO_BFLOAT16"):
+    # As on a processor without bfloat16 instructions, where matrix products are float32.
+    _found = {k: v for k, v in torch.cpu.get_capabilities().items() if "bf16" not in k}
+    torch.cpu.get_capabilities = lambda: _found
 
 
 def noise(shape, seed, dtype=torch.float32):

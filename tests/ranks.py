@@ -3,19 +3,20 @@
 import sys
 import traceback
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from problem import noise, through_file
+from problem import noise, through_file, weights
 from table import TABLE
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 HALF, STEPS = 5, 10
 
@@ -38,10 +39,11 @@ def train(model, optimizer, steps, *, share=slice(None), plain=(), spike=None):
             dist.all_reduce(param.grad)
             param.grad /= dist.get_world_size()
         optimizer.step()
-    return [
-        (p.full_tensor() if isinstance(p, DTensor) else p).detach().clone()
-        for p in model.parameters()
-    ]
+    return whole_copies(model.parameters())
+
+
+def whole_copies(params):
+    return [(p.full_tensor() if isinstance(p, DTensor) else p).detach().clone() for p in params]
 
 
 def my_share():
@@ -124,6 +126,27 @@ def bad_batch(row, folder):
         spike = 3 if dist.get_rank() else None
         return train(model, optimizer, range(STEPS), spike=spike, **options)
     return None
+
+
+def train_wide(row, sharded):
+    shapes = [(257, 260), (257, 260), (3, 24, 24), (1, 7, 5)]
+    params, grads = weights(shapes, torch.float64), partial(noise, dtype=torch.float64)
+    place = (
+        partial(distribute_tensor, device_mesh=init_device_mesh("cpu", (2,)), placements=[Shard(0)])
+        if sharded
+        else torch.clone
+    )
+    optimizer = row(params := [nn.Parameter(place(param.detach())) for param in params])
+    for step in range(6):
+        for param in params:
+            param.grad = param.detach() + place(grads(param.shape, step))
+        optimizer.step()
+    with optimizer.averaged():
+        return whole_copies(params)
+
+
+def wide(row, folder):
+    return train_wide(row, sharded=True) if row.name == "Auto" else None
 
 
 def early_ddp(row, folder):

@@ -5,7 +5,18 @@ import math
 
 import pytest
 import torch
-from problem import DEVICE, assert_equal, copies, descend, finish, noise, python, set_grads, weights
+from problem import (
+    DEVICE,
+    assert_equal,
+    copies,
+    descend,
+    distance,
+    finish,
+    noise,
+    python,
+    set_grads,
+    weights,
+)
 from table import FREE, TABLE, over
 from torch import nn
 from torch.testing import assert_close
@@ -54,7 +65,11 @@ def test_scalars_kept_in_tensors_give_the_same_run(row, executor, as_accelerator
     def run(executor):
         rate = torch.tensor(row.lr, dtype=torch.float64)
         optimizer = row(weights(dtype=torch.float64), lr=rate, executor=executor)
-        for step, scale in enumerate([1e4, 1, 1, math.nan, 1, 1] if row.free else [1, 1, 1]):
+        scales = [1e4, 1, 1, math.nan, 1, 1] if row.free else [1, 1, 1]
+        # On an accelerator, a skipped step still takes its turn in refreshing Auto's bases.
+        for step, scale in enumerate(
+            sorted(scales, key=math.isnan) if row.name == "Auto" else scales
+        ):
             descend(optimizer, 1, start=step, scale=scale)
         rate.zero_()
         return descend(optimizer, 1)
@@ -69,16 +84,37 @@ def test_scalars_kept_in_tensors_give_the_same_run(row, executor, as_accelerator
 def test_the_guards_warning_arrives_without_waiting_for_the_device(as_accelerator):
     as_accelerator()
     optimizer = coinstep.COCOB(weights(), executor="torch")
-    descend(optimizer, 1, scale=math.nan)
+    descend(optimizer, 1), descend(optimizer, 1, scale=math.nan)
     with pytest.warns(UserWarning, match="skipped a step"):
         descend(optimizer, 16)
+
+
+def test_auto_refuses_a_cuda_graph_before_any_write(monkeypatch):
+    before = copies(descend(optimizer := coinstep.Auto(params := weights()), 3))
+    monkeypatch.setattr("coinstep._base.buckets.capturing", lambda device: True)
+    with pytest.raises(RuntimeError, match="outside the graph"):
+        optimizer.step()
+    assert_equal(params, before)
+
+
+@off_gpu
+@pytest.mark.parametrize("executor", ["triton", "torch"])
+def test_auto_recovers_from_void_first_steps_on_an_accelerator(executor, as_accelerator):
+    as_accelerator()
+    optimizer = coinstep.Auto(weights(), executor=executor)
+    with pytest.warns(UserWarning, match="skipped"):
+        descend(optimizer, 2, scale=math.nan)
+    assert_equal(descend(optimizer, 16, scale=0.0), weights())
+    assert distance(descend(optimizer, 30)) < 0.5 * distance(weights())
+    assert optimizer.param_groups[0]["step_size"] > 0
 
 
 @over(TABLE)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_no_step_reads_from_the_device(row, dtype):
     """A meta tensor holds no numbers, so any attempt to read one raises."""
-    params = [nn.Parameter(torch.empty(s, dtype=dtype, device="meta")) for s in [(6, 5), (5,)]]
+    shapes = [(6, 5), (5,), (300, 257), (2, 30, 30)]
+    params = [nn.Parameter(torch.empty(s, dtype=dtype, device="meta")) for s in shapes]
     optimizer = row(params)
     optimizer.param_groups[0]["lr"] = torch.empty((), device="meta")
     for _ in range(2):
@@ -150,7 +186,7 @@ def test_steps_on_a_gpu_never_wait_for_it(row):
 
 
 @on_gpu
-@over(TABLE)
+@over([row for row in TABLE if row.name != "Auto"])
 def test_a_cuda_graph_replays_the_step_with_a_changing_rate(row):
     rates = [torch.tensor(row.lr, device=DEVICE) for _ in range(2)]
     graphed, plain = (row(weights(), lr=rate, executor="triton") for rate in rates)

@@ -42,7 +42,16 @@ def launch(folder, count, *scenarios):
 @pytest.fixture(scope="module")
 def two(folder):
     return launch(
-        folder, 2, "ddp", "fsdp", "resume", "replicated_mesh", "zero", "bad_batch", "early_ddp"
+        folder,
+        2,
+        "ddp",
+        "fsdp",
+        "resume",
+        "replicated_mesh",
+        "zero",
+        "bad_batch",
+        "early_ddp",
+        "wide",
     )
 
 
@@ -55,6 +64,16 @@ def alone(row, steps=range(STEPS)):
     return train(model := build(), row(model.parameters()), steps)
 
 
+def assert_alike(row, actual, expected):
+    """Muon's products are float32 at best, and the order of their sums follows the stacking."""
+    assert_close(actual, expected, **({"rtol": 0, "atol": 1e-5} if row.name == "Muon" else {}))
+
+
+@over([row for row in TABLE if row.name == "Auto"])
+def test_large_matrices_experts_and_the_average_are_as_in_one_process(row, two):
+    assert_close(two("wide", row), ranks.train_wide(row, sharded=False))
+
+
 @over(TABLE)
 def test_ddp_replicas_stay_bit_equal(row, two):
     trained = two("ddp", row)
@@ -64,7 +83,7 @@ def test_ddp_replicas_stay_bit_equal(row, two):
 @over(TABLE)
 @pytest.mark.parametrize("scenario", ["fsdp", "replicated_mesh"])
 def test_fsdp_equals_one_process(row, scenario, two):
-    assert_close(two(scenario, row), alone(row))
+    assert_alike(row, two(scenario, row), alone(row))
 
 
 @over(TABLE)
@@ -74,23 +93,23 @@ def test_a_distributed_checkpoint_resumes_on_as_many_ranks_bit_equal(row, two):
 
 @over(TABLE)
 def test_a_checkpoint_from_two_ranks_resumes_on_three(row, three):
-    assert_close(three("resume", row), alone(row))
+    assert_alike(row, three("resume", row), alone(row))
 
 
 @over(TABLE)
 def test_a_checkpoint_from_two_ranks_resumes_in_one_process(row, folder, two):
     optimizer = row((model := build()).parameters())
     ranks.load(model, optimizer, folder / row.name)
-    assert_close(train(model, optimizer, range(HALF, STEPS)), alone(row))
+    assert_alike(row, train(model, optimizer, range(HALF, STEPS)), alone(row))
 
 
 @over(TABLE)
 def test_zero_redundancy_resumes_bit_equal(row, two):
     unbroken, resumed = two("zero", row)
     assert_equal(resumed, unbroken)
-    # Each rank's optimizer sees only its own parameters, and finds its own step size for them.
-    if row.name not in ("Auto", "KT"):
-        assert_close(unbroken, alone(row))
+    # Each rank's optimizer sees only its own parameters, and KT finds a step size for those.
+    if row.name != "KT":
+        assert_alike(row, unbroken, alone(row))
 
 
 @over([row for row in TABLE if row.name == "AdamW"])

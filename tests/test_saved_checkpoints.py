@@ -23,7 +23,12 @@ def test_every_optimizer_has_one_in_the_current_format():
     assert {path.stem for path in (FOLDER / str(FORMAT)).iterdir()} == ROWS.keys()
 
 
-@pytest.mark.parametrize("path", sorted(FOLDER.glob("*/*.pt")), ids=lambda path: path.stem)
+# Auto's algorithm differs from format 1's, so that one has tests of its own.
+@pytest.mark.parametrize(
+    "path",
+    sorted({*FOLDER.glob("*/*.pt")} - {FOLDER / "1" / "Auto.pt"}),
+    ids=lambda path: f"{path.parent.name}-{path.stem}",
+)
 def test_it_opens_whole_and_goes_on_as_it_did(path):
     for saved in torch.load(path, weights_only=True, map_location=DEVICE):
         params = [nn.Parameter(tensor) for tensor in saved["weights"]]

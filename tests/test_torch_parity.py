@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.testing._internal.common_optimizers import optim_db
 
 import coinstep
-from coinstep.optimizers._newton_schulz import orthogonalize
+from coinstep.directions.newton_schulz import orthogonalize
 
 # Importing torch's grids has replaced our profile with torch's own.
 settings.load_profile("quick")

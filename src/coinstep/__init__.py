@@ -3,10 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from . import directions as directions
+from . import step_sizes as step_sizes
 from ._engine import executors
 from .optimizers.adagrad import Adagrad
 from .optimizers.adam import Adam, AdamW
 from .optimizers.auto import Auto
+from .optimizers.auto_rules import AutoConfig
 from .optimizers.cocob import COCOB
 from .optimizers.kt import KT
 from .optimizers.muon import Muon
@@ -27,6 +30,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "Auto",
+    "AutoConfig",
     "Contender",
     "CosineDecay",
     "Muon",

@@ -11,7 +11,9 @@ from typing import Any, Literal, overload
 import numpy as np
 import torch
 
-__all__ = ["CosineDecay", "Scheduler"]
+from ._base.options import Range, check_fields
+
+__all__ = ["CosineDecay", "LinearDecay", "Scheduler"]
 
 _STATE_VERSION = 1
 
@@ -151,6 +153,33 @@ class CosineDecay:
 
 def _is_count(value: Any) -> bool:
     return isinstance(value, Integral) and int(value) >= 0
+
+
+@dataclass(frozen=True)
+class LinearDecay:
+    """`Auto`'s curve: a short warm-up, and a linear decay to zero (arXiv 2310.07831).
+
+    Its methods take `ops`, whose `minimum` and `maximum` serve numbers on any device.
+
+    Args:
+        warmup_steps: each tensor's first steps rise linearly over this many.
+        share: the share of the run, at its end, over which the steps fall.
+    """
+
+    warmup_steps: int = 5
+    share: float = 0.6
+
+    def __post_init__(self) -> None:
+        check_fields(self, share=Range("(", 0, 1, "]"))
+
+    def warm_up(self, ops: Any, count: Any) -> Any:
+        """The multiplier of a tensor's own step number `count`, counted from 1."""
+        return ops.minimum(count / max(self.warmup_steps, 1), 1.0)
+
+    def decay(self, ops: Any, taken: Any, total_steps: int) -> Any:
+        """The multiplier after `taken` steps of the run. Past the end, the last one holds."""
+        left = ops.maximum(total_steps - taken, 1.0) / (self.share * total_steps)
+        return ops.minimum(left, 1.0)
 
 
 class Scheduler(torch.optim.lr_scheduler.LRScheduler):

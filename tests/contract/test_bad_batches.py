@@ -12,11 +12,35 @@ import coinstep
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
+CLIPPING = [row for row in FREE if row.name == "Auto"]
+SKIPPING = [row for row in FREE if row not in CLIPPING]
+
+
 @over(FREE)
-@pytest.mark.parametrize(
-    ("when", "scale"), [(3, 1e4), (60, 1e4), (0, math.nan), (60, math.nan), (60, math.inf)]
-)
-def test_a_bad_batch_is_as_if_it_never_came_with_one_warning(make, when, scale):
+@pytest.mark.parametrize(("when", "scale"), [(0, math.nan), (60, math.nan), (60, math.inf)])
+def test_a_batch_that_is_not_finite_is_as_if_it_never_came(make, when, scale):
+    assert_skipped_with_one_warning(make, when, scale)
+
+
+@over(SKIPPING)
+@pytest.mark.parametrize("when", [3, 60])
+def test_a_spike_is_as_if_it_never_came(make, when):
+    assert_skipped_with_one_warning(make, when, 1e4)
+
+
+@over(CLIPPING)
+@pytest.mark.parametrize(("when", "steps"), [(0, 1), (1, 1), (3, 1), (60, 1), (3, 197)])
+def test_a_spike_or_a_change_of_scale_does_no_lasting_harm(make, when, steps):
+    model, control = network(), network()
+    optimizer = make(model.parameters(), total_steps=200)
+    fit(model, optimizer, when)
+    fit(model, optimizer, steps, start=when, scale=1e4)
+    loss = fit(model, optimizer, 200 - when - steps, start=when + steps)
+    assert loss < 1.5 * fit(control, make(control.parameters(), total_steps=200), 200)
+    assert optimizer.skipped_steps == 0
+
+
+def assert_skipped_with_one_warning(make, when, scale):
     model, control = network(), network()
     optimizer = make(model.parameters())
     fit(model, optimizer, when)
@@ -29,7 +53,7 @@ def test_a_bad_batch_is_as_if_it_never_came_with_one_warning(make, when, scale):
     assert_equal(model.state_dict(), control.state_dict())
 
 
-@over(FREE)
+@over(SKIPPING)
 def test_a_wild_first_batch_does_not_spoil_the_run(make):
     model, control = network(), network()
     optimizer = make(model.parameters())
@@ -41,7 +65,7 @@ def test_a_wild_first_batch_does_not_spoil_the_run(make):
     assert loss == pytest.approx(fit(control, make(control.parameters()), 149, start=2), rel=1e-3)
 
 
-@over(FREE)
+@over(SKIPPING)
 def test_a_lasting_change_of_scale_gets_through(make):
     model = network()
     optimizer = make(model.parameters())
@@ -112,7 +136,7 @@ def test_no_blow_up(row, setting):
     assert losses[-50:].mean() < 0.1 * losses[0]
 
 
-@over(FREE)
+@over([row for row in FREE if row.name != "Auto"])
 def test_an_adam_sized_rate_gets_one_warning_and_a_scheduler_none(row):
     with pytest.warns(UserWarning, match="lr=0.0001 only multiplies") as caught:
         fit(model := network(), row(model.parameters(), lr=1e-4), 3)

@@ -74,6 +74,13 @@ def test_clearing_the_state_starts_afresh(make):
 
 
 @over(TABLE)
+def test_saved_state_tensors_share_no_memory_with_each_other(row):
+    descend(optimizer := row(weights([(6, 5), (6, 5), (5,)])), 3)
+    held = [value for state in optimizer.state_dict()["state"].values() for value in state.values()]
+    assert len({tensor.untyped_storage().data_ptr() for tensor in held}) == len(held)
+
+
+@over(TABLE)
 def test_loaded_state_shares_no_memory_with_its_source(make):
     a, b = make(weights()), make(weights())
     descend(a, 3)
@@ -101,7 +108,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused_and_changes_nothing(row):
     good = through_file(trained(optimizer))
     assert_refused(optimizer, trained(row(weights([(6, 5), (4,)]))), r"has shape \(4,\)")
     assert_refused(optimizer, trained(row(weights([(6, 5)]))), r"hold \[1\] parameters")
-    assert_refused(optimizer, {**good, "coinstep_format": 2}, "format 2.*upgrade coinstep")
+    assert_refused(optimizer, {**good, "coinstep_format": 99}, "format 99.*upgrade coinstep")
     assert_refused(optimizer, {"0.weight": torch.ones(1)}, "has 'state' and 'param_groups'")
     for other in [*TABLE, torch.optim.NAdam, torch.optim.Adadelta]:
         names = {row.name, getattr(other, "name", "torch")}

@@ -89,10 +89,19 @@ def test_it_resumes_with_our_scheduler_and_accumulation_in_bfloat16(tmp_path):
     assert rates == pytest.approx(curve(range(STEPS)).tolist())
 
 
-def test_auto_warns_when_it_and_the_trainer_both_decay(tmp_path):
+def test_auto_decays_once_when_it_and_the_trainer_both_could(tmp_path):
     row = Row("Auto", coinstep.Auto, {"total_steps": STEPS})
-    with pytest.warns(UserWarning, match="twice"):
-        trainer_for(row, "class", False, tmp_path).train()
+    (trainer := trainer_for(row, "class", False, tmp_path)).create_optimizer()
+    optimizer, paces = trainer.optimizer, []
+
+    def note(*_):
+        if optimizer.param_groups[0]["step_size"]:
+            paces.append(optimizer.step_sizes()[0] / optimizer.param_groups[0]["step_size"])
+
+    optimizer.register_step_pre_hook(note)
+    trainer.train()
+    # The trainer's own curve, after its two steps of warm-up.
+    assert paces == pytest.approx([(STEPS - step) / (STEPS - 2) for step in range(2, STEPS)])
 
 
 def test_by_class_the_rate_is_ours_and_the_decay_is_the_trainers(tmp_path):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._engine import Rule, Scalar, Table, move
 from .options import Group
-from .sharding import add_over, is_sharded, local, placed_like, process_groups
+from .sharding import add_over, is_sharded, local, placed_like, process_groups, sum_over
 
 
 class Batch:
@@ -35,6 +35,8 @@ class Batch:
         self._tables: dict[tuple[str, ...], Table] = {}
         self._columns: list[Sequence[Tensor]] = []
         self._counted = False
+        self._extra: Mapping[str, Sequence[Tensor]] | None = None
+        self._per_tensor: Mapping[str, Tensor] | None = None
 
     def open(self, group: Group, grads: list[Any], states: list[dict[str, Any]]) -> bool:
         """Take this step's tensors. False if they no longer match what the batch was made for."""
@@ -57,21 +59,35 @@ class Batch:
         *,
         gate: Scalar = True,
         extra: Mapping[str, Sequence[Tensor]] | None = None,
+        per_tensor: Mapping[str, Tensor] | None = None,
+        out: Tensor | None = None,
         **options: Any,
     ) -> list[Scalar]:
         """Apply `rule` wherever `gate` holds, and return the totals of its terms over all shards.
 
-        `extra` adds columns for this pass, shaped like the ones that `column` returns.
+        `extra` adds columns for this pass, shaped like the ones that `column` returns. With it,
+        `per_tensor` adds vectors that hold a number for each parameter. `out`, a matrix of terms
+        by parameters, takes each parameter's own sums in place of the totals.
         """
-        table = self._tables[()] if extra is None else self._table_with(extra)
-        sums = table.run(rule, options, gate, count=not self._counted)
+        table = self._tables[()] if extra is None else self._table_with(extra, per_tensor)
+        if out is not None and self.peers:
+            # A rank whose shard is empty writes nothing.
+            out.zero_()
+        sums = table.run(rule, options, gate, not self._counted, out)
         self._counted |= table.wrote
+        if out is not None and self.peers:
+            out.copy_(sum_over(self.peers, out.clone(memory_format=torch.contiguous_format)))
         return add_over(self.peers, sums, self.device) if self.peers and sums else sums
 
     def close(self) -> None:
         # Kernels write behind autograd's back, which would give wrong gradients with no error.
         torch.autograd.graph.increment_version(self.params)
         self._columns, self.states = [], []
+        self.release()
+
+    def release(self) -> None:
+        """Let go of the tensors of the last pass. No pass may follow in this step."""
+        self._extra = None
         for table in self._tables.values():
             table.release()
 
@@ -79,18 +95,24 @@ class Batch:
         if self._wrapped:
             columns[1] = list(map(placed_like, columns[1], self.params))
             columns = [list(map(_unwrap, column)) for column in columns]
-        self._columns = columns
+        self._columns, self._extra = columns, None
         if table := self._tables.get(()):
             return table.rebind(columns)
         self._tables[()] = Table(dict(zip(self._names, columns, strict=True)), self.executor)
         return True
 
-    def _table_with(self, extra: Mapping[str, Sequence[Tensor]]) -> Table:
-        key, columns = tuple(extra), [*self._columns, *extra.values()]
-        table = self._tables.get(key)
+    def _table_with(
+        self, extra: Mapping[str, Sequence[Tensor]], per_tensor: Mapping[str, Tensor] | None
+    ) -> Table:
+        key = tuple(extra)
+        table = self._tables.get(key) if per_tensor is self._per_tensor else None
+        if table is not None and extra is self._extra:
+            return table
+        columns = [*self._columns, *extra.values()]
         if table is None or not table.rebind(columns):
             named = dict(zip(self._names + key, columns, strict=True))
-            table = self._tables[key] = Table(named, self.executor)
+            table = self._tables[key] = Table(named, self.executor, per_tensor)
+        self._extra, self._per_tensor = extra, per_tensor
         return table
 
 

@@ -14,11 +14,12 @@ from .state import check_shapes, converted
 if TYPE_CHECKING:
     from .optimizer import Optimizer
 
-FORMAT_KEY, FORMAT = "coinstep_format", 1
+FORMAT_KEY, FORMAT = "coinstep_format", 2
 
-# Older releases of torch did not save these, and they say nothing of which optimizer it was.
+# Older releases of torch or coinstep did not save these, and they don't tell optimizers apart.
 _LATER_OPTIONS = {
     *("foreach", "fused", "capturable", "differentiable", "maximize", "decoupled_weight_decay"),
+    "epochs",
 }
 
 
@@ -27,9 +28,9 @@ def read(
 ) -> tuple[list[Group], dict[Tensor, dict[str, Any]]]:
     """The saved groups, and a copy of the saved state that fits this optimizer's weights."""
     version = saved.get(FORMAT_KEY, FORMAT)
-    if version != FORMAT:
+    if version not in range(1, FORMAT + 1):
         raise ValueError(
-            f"this checkpoint has format {version}, and this coinstep reads format {FORMAT}: "
+            f"this checkpoint has format {version}, and this coinstep reads up to {FORMAT}: "
             "upgrade coinstep"
         )
     if not {"state", "param_groups"} <= saved.keys():
@@ -62,6 +63,20 @@ def read(
     return groups, states
 
 
+def unshared(states: dict[Any, dict[str, Any]]) -> dict[Any, dict[str, Any]]:
+    """The states, with a copy of each tensor that shares its memory, which safetensors refuses."""
+    seen = set()
+
+    def own(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        shared = id(value) in seen or value._is_view()
+        seen.add(id(value))
+        return value.clone() if shared else value
+
+    return {key: {k: own(v) for k, v in state.items()} for key, state in states.items()}
+
+
 def keep_tensor_options(old: list[Group], new: list[Group]) -> None:
     """Load a rate into the tensor that held it, which schedulers and CUDA graphs refer to."""
     filled: dict[int, float] = {}
@@ -77,6 +92,7 @@ def keep_tensor_options(old: list[Group], new: list[Group]) -> None:
 def _read_entry(
     optimizer: Optimizer, group: Group, param: Tensor, entry: dict[str, Any]
 ) -> dict[str, Any]:
+    optimizer._migrate(group, param, entry)
     slots = optimizer._slots(group, param)
     spare = {COUNTER, *optimizer._optional_state}
     if missing := slots.keys() - entry.keys() - spare:

@@ -7,10 +7,9 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
-from .._engine import Scalar, capturing, move
+from .._engine import Mirror, Scalar, move
 from . import guard
 from .ledger import SHARED
 from .optimizer import Optimizer, ParamsT
@@ -31,15 +30,17 @@ class FreeOptimizer(Optimizer):
     _shared_start: ClassVar[Mapping[str, float]] = guard.START
     _lasting: ClassVar[tuple[str, ...]] = ("skipped",)
     """The numbers in the ledger that outlast a false start."""
+    _relative_lr: ClassVar[bool] = False
+    """Whether only the ratios of `lr` count."""
 
     _warned = False
-    _skipped_on_host: Tensor | None = None
 
     def __init__(
         self, params: ParamsT, defaults: dict[str, Any], compact: bool, executor: str | None
     ) -> None:
         super().__init__(params, defaults, compact, executor)
-        if 0 < (lr := max(float(group["lr"]) for group in self.param_groups)) < SUSPICIOUS_LR:
+        lr = max(float(group["lr"]) for group in self.param_groups)
+        if not self._relative_lr and 0 < lr < SUSPICIOUS_LR:
             warnings.warn(
                 f"{type(self).__name__} finds its own step size, and lr={lr:g} only multiplies "
                 "it, so training will be slow. Leave lr at 1",
@@ -53,7 +54,7 @@ class FreeOptimizer(Optimizer):
 
     def _forget(self) -> None:
         super()._forget()
-        self._screened = 0
+        self._screened, self._skipped = 0, Mirror()
 
     def _total(self, sums: list[list[Scalar]]) -> list[Scalar]:
         """Adds up each term over the batches, on the ledger's device."""
@@ -71,14 +72,8 @@ class FreeOptimizer(Optimizer):
         # On an accelerator we can't look, so the first few steps go through the motions.
         if self._screened <= 3 if isinstance(false_start, Tensor) else false_start:
             self._start_over(ops, shared, false_start)
-        if not self._warned and self._has_skipped(shared.skipped, before):
-            self._warned = True
-            warnings.warn(
-                f"{type(self).__name__} skipped a step whose gradient was not finite, or over "
-                f"{guard.SPIKE:g} times the others. It will skip more such steps silently, and "
-                "count them in optimizer.skipped_steps",
-                stacklevel=2,
-            )
+        cause = f"not finite, or over {guard.SPIKE:g} times the others"
+        self._report(shared.skipped, before, cause)
         return sound
 
     def _start_over(self, ops: Any, shared: Any, condition: Scalar) -> None:
@@ -102,16 +97,14 @@ class FreeOptimizer(Optimizer):
                 shared, name, ops.where(condition, self._shared_start[name], getattr(shared, name))
             )
 
-    def _has_skipped(self, skipped: Scalar, before: Scalar) -> bool:
-        if not isinstance(skipped, Tensor):
-            return bool(skipped > before)
-        if skipped.is_meta or capturing(skipped.device):
-            return False
-        # Waiting for the device would stall every step, so the count is read when it has arrived.
-        if self._skipped_on_host is None:
-            self._skipped_on_host = torch.zeros(
-                (), dtype=skipped.dtype, device="cpu", pin_memory=skipped.is_cuda
+    def _report(self, skipped: Scalar, before: Scalar, cause: str) -> None:
+        """Warn of the first step that is skipped. `before` is the count before this step."""
+        if self._warned:
+            return
+        if self._skipped.read(skipped) > (0 if isinstance(before, Tensor) else before):
+            self._warned = True
+            warnings.warn(
+                f"{type(self).__name__} skipped a step whose gradient was {cause}. It will skip "
+                "more such steps silently, and count them in optimizer.skipped_steps",
+                stacklevel=2,
             )
-        if self._screened % 16 == 0:
-            self._skipped_on_host.copy_(skipped, non_blocking=True)
-        return bool(self._skipped_on_host > 0)

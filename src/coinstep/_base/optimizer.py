@@ -42,6 +42,8 @@ class Optimizer(torch.optim.Optimizer):
     """State keys that an option switches on, so that a checkpoint may or may not hold them."""
     _shared_start: ClassVar[Mapping[str, float]] = {}
     """The first values of the model's ledger."""
+    _shared_key: ClassVar[str | None] = SHARED
+    """The state key of the model's ledger, or None for a key for each of its numbers."""
     _group_start: ClassVar[Mapping[str, float]] = {}
     """The first values of each group's ledger."""
     _steps_in_backward: ClassVar[bool] = True
@@ -77,6 +79,20 @@ class Optimizer(torch.optim.Optimizer):
         """Parameters of different kinds go in different batches."""
         return None
 
+    def _is_compact(self, param: Tensor) -> bool:
+        """Whether a parameter's state takes half the bytes."""
+        return self.compact
+
+    def _split(self, group: Group, params: Sequence[Tensor], rows: list[int]) -> list[list[int]]:
+        """Order the `rows` of `params` that are of one kind, and cut them into batches."""
+        return [rows]
+
+    def _migrate(self, group: Group, param: Tensor, state: dict[str, Any]) -> None:
+        """Rewrite a parameter's state, if it is in an earlier format.
+
+        Distributed checkpoints drop the format's number, so this must go by the state's keys.
+        """
+
     def _ignores_zeros(self, group: Group) -> bool:
         """Whether a weight with zero gradient keeps its value and its state."""
         return False
@@ -88,7 +104,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def _slots(self, group: Group, param: Tensor) -> dict[str, Slot]:
         """All of a parameter's state. A subclass can add slots of other shapes, or change some."""
-        dtype = state_dtype(param.dtype, compact=self.compact, like_torch=self._like_torch)
+        dtype = state_dtype(
+            param.dtype, compact=self._is_compact(param), like_torch=self._like_torch
+        )
         slots = dict.fromkeys(self._buffers(group, param), Slot(dtype))
         # The count seeds stochastic rounding, and in float32 it would stop at 2**24.
         seeds = param.dtype in NARROW or (dtype in NARROW and bool(slots))
@@ -99,9 +117,12 @@ class Optimizer(torch.optim.Optimizer):
             device = param.device if fused else _CPU
             wide = seeds or not self._like_torch or torch.get_default_dtype() == torch.float64
             slots[COUNTER] = Slot(widest_float(device) if wide else torch.float32, (), device)
-        for key, start in ((SHARED, self._shared_start), (GROUP, self._group_start)):
-            if start:
-                slots[key] = Slot(widest_float(param.device), (len(start),))
+        number = Slot(widest_float(param.device), ())
+        for key, start in ((self._shared_key, self._shared_start), (GROUP, self._group_start)):
+            if key is None:
+                slots |= dict.fromkeys(start, number)
+            elif start:
+                slots[key] = number._replace(shape=(len(start),))
         return slots
 
     # What a subclass can call.
@@ -166,7 +187,7 @@ class Optimizer(torch.optim.Optimizer):
         if not self._steps_in_backward:
             raise RuntimeError(
                 f"{type(self).__name__} can't step during the backward pass: "
-                "it needs all the gradients to choose its step size"
+                "it needs all the gradients before any weight moves"
             )
         self._backward = self._backward or BackwardStepping(self)
         return self._backward
@@ -189,6 +210,7 @@ class Optimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         def stamp(_: Any, saved: dict[str, Any]) -> None:
             saved[checkpoints.FORMAT_KEY] = checkpoints.FORMAT
+            saved["state"] = checkpoints.unshared(saved["state"])
 
         with self.register_state_dict_post_hook(stamp, prepend=True):
             return super().state_dict()
@@ -254,11 +276,13 @@ class Optimizer(torch.optim.Optimizer):
             groups = self.param_groups if group is None else [group]
             params = [param for each in groups for param in each["params"]]
             key, start = (
-                (SHARED, self._shared_start) if group is None else (GROUP, self._group_start)
+                (self._shared_key, self._shared_start)
+                if group is None
+                else (GROUP, self._group_start)
             )
             ledger = self._ledgers[place] = Ledger(key, start, params, self.state)
         return ledger
 
-    def _ledgers_of(self, group: Group) -> dict[str, Ledger]:
-        shared = {SHARED: self._ledger()} if self._shared_start else {}
-        return shared | ({GROUP: self._ledger(group)} if self._group_start else {})
+    def _ledgers_of(self, group: Group) -> list[Ledger]:
+        shared = [self._ledger()] if self._shared_start else []
+        return shared + ([self._ledger(group)] if self._group_start else [])

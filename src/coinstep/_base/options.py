@@ -39,6 +39,7 @@ FINITE = Range("(", -math.inf, math.inf, ")")
 NON_NEGATIVE = Range("[", 0, math.inf, ")")
 POSITIVE = Range("(", 0, math.inf, ")")
 DECAY = Range("[", 0, 1, ")")
+AT_LEAST_ONE = Range("[", 1, math.inf, ")")
 
 
 def optional(check: Check) -> Check:
@@ -70,6 +71,13 @@ def whole(low: int, high: float = math.inf) -> Check:
             raise ValueError(f"{name} must be a whole number; got {value!r}")
 
     return check
+
+
+def check_fields(settings: Any, **checks: Check) -> None:
+    """Check a dataclass's numbers. Those that are not named must be finite and not negative."""
+    for name, value in vars(settings).items():
+        if name in checks or isinstance(value, Real):
+            checks.get(name, NON_NEGATIVE)(name, value)
 
 
 def _not_differentiable(name: str, value: Any) -> None:

@@ -55,6 +55,8 @@ class Planner:
         for _, group, params, _ in stale:
             for param in params:
                 check_trainable(param)
+                # ZeroRedundancyOptimizer loads state without calling load_state_dict.
+                optimizer._migrate(group, param, optimizer.state.get(param, {}))
                 check_shapes(optimizer.state.get(param, {}), param, optimizer._slots(group, param))
         for plan, group, params, grads in stale:
             plan += _sort(optimizer, group, params)
@@ -87,7 +89,7 @@ def _open(
             return False
         if isinstance(batch, SparseBatch):
             batch.rows_only = optimizer._ignores_zeros(group)
-        if len(plan) == 1:
+        if len(plan) == 1 and rows == list(range(len(rows))):
             return batch.open(group, grads, states)
         if not batch.open(group, [grads[i] for i in rows], [states[i] for i in rows]):
             return False
@@ -106,9 +108,10 @@ def _sort(optimizer: Optimizer, group: Group, params: Sequence[Any]) -> list[_En
         kinds[keys, fresh, sparse, alike, optimizer._kind(group, param)].append(row)
     plan = []
     for (keys, fresh, sparse, *_), rows in kinds.items():
-        members = [params[row] for row in rows]
-        batch = (SparseBatch if sparse else Batch)(members, keys, optimizer.executor, fresh=fresh)
-        plan.append(_Entry(batch, rows, optimizer._buffers(group, members[0])))
+        for some in optimizer._split(group, params, rows):
+            members, kind = [params[row] for row in some], SparseBatch if sparse else Batch
+            batch = kind(members, keys, optimizer.executor, fresh=fresh)
+            plan.append(_Entry(batch, some, optimizer._buffers(group, members[0])))
     return plan
 
 
@@ -118,9 +121,9 @@ def complete_state(optimizer: Optimizer, group: Group, param: Tensor) -> None:
     if slots:
         state = optimizer.state[param]
         new = not state
-        for key, ledger in optimizer._ledgers_of(group).items():
-            state[key] = ledger.vector
-            del slots[key]
+        for ledger in optimizer._ledgers_of(group):
+            state.update(ledger.entries)
+            slots = {key: slot for key, slot in slots.items() if key not in ledger.entries}
         complete(state, param, slots)
         if new:
             optimizer._start(group, param)

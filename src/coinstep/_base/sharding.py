@@ -65,10 +65,14 @@ def add_over(groups: Sequence[Any], sums: list[Scalar], device: torch.device) ->
     parts = [
         x if isinstance(x, Tensor) else torch.full((), x, dtype=dtype, device=device) for x in sums
     ]
-    vector = torch.stack(parts)
+    return unpack(sum_over(groups, torch.stack(parts)))
+
+
+def sum_over(groups: Sequence[Any], tensor: Tensor) -> Tensor:
+    """Add up each rank's `tensor` in place."""
     for group in groups:
-        dist.all_reduce(vector, group=group)
-    return unpack(vector)
+        dist.all_reduce(tensor, group=group)
+    return tensor
 
 
 def largest_magnitude(param: Tensor) -> Tensor:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from operator import is_, methodcaller
 from typing import Any, NamedTuple
 
 import torch
@@ -91,3 +93,36 @@ def _fits(value: Any, param: Tensor, slot: Slot) -> bool:
     part = local(param)
     in_order = not same_order(part, part) or same_order(local(value), part)
     return is_sharded(value) == is_sharded(param) and in_order
+
+
+class StackedState:
+    """Some keys of several states, each as one tensor. The states hold views of these."""
+
+    def __init__(
+        self, states: Sequence[dict[str, Any]], slots: dict[str, Slot], device: torch.device
+    ) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self._states = list(states)
+        with torch.inference_mode(False):
+            for key, slot in slots.items():
+                stacked = torch.stack([state[key].to(slot.device or device) for state in states])
+                self.tensors[key] = stacked = stacked.to(slot.dtype)
+                for state, view in zip(states, stacked, strict=True):
+                    state[key] = view
+        self._views: dict[str, list[Tensor]] = {
+            key: [state[key] for state in states] for key in slots
+        }
+        self._witness = next(iter(slots))
+
+    def is_current(self, states: Sequence[dict[str, Any]]) -> bool:
+        """Whoever replaces a state's tensors, to load or move them, replaces them all."""
+        views = self._views[self._witness]
+        return all(map(is_, map(methodcaller("get", self._witness), states), views))
+
+    def dissolve(self) -> None:
+        """Give each state its own copy, so that one that stays idle holds no whole stack."""
+        with torch.inference_mode(False):
+            for key, views in self._views.items():
+                for state, view in zip(self._states, views, strict=True):
+                    if len(views) > 1 and key in state and state[key] is view:
+                        state[key] = view.clone()

@@ -2,7 +2,7 @@
 
 from .dispatch import Choice, choose, executors, requested
 from .rounding import NARROW
-from .scalars import TINY, Scalar, capturing, move, on_host, ops_for, unpack, widest_float
+from .scalars import TINY, Mirror, Scalar, capturing, move, on_host, ops_for, unpack, widest_float
 from .table import FLOATS, Table, same_order
 from .trace import COUNTER, Rule
 
@@ -12,6 +12,7 @@ __all__ = [
     "NARROW",
     "TINY",
     "Choice",
+    "Mirror",
     "Rule",
     "Scalar",
     "Table",

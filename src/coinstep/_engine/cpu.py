@@ -6,7 +6,7 @@ import hashlib
 import os
 import platform
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from . import intrinsics
 from .cache import load
-from .lane import CHUNK, RawLane
+from .lane import CHUNK, Columns, RawLane, Vectors
 from .scalars import Scalar
 from .trace import Layout, Program, dtype_name, fill
 from .values import INFIX
@@ -104,13 +104,14 @@ def source(program: Program) -> str:
         "literal": "{detail!r}",
         "literal:bits": "int32({detail})",
         "option": "load_float64(numbers, {detail})",
-        "count": "float64(load{detail}(column{detail}, 0))",
+        "number": "float64(load{detail}(column{detail}, 0))",
         "load": real + "(load{detail}(column{detail}, i))",
         "index": "int32(i)",
         "cast": real + "({0})",
         "pow": "{0} ** {1}",
         "abs": "fabs({0})",
         "sqrt": "sqrt({0})",
+        "exp": "exp({0})",
         "floor": "floor({0})",
         "maximum": "select({0}, {1}, {0} > {1})",
         "minimum": "select({0}, {1}, {0} < {1})",
@@ -184,24 +185,26 @@ def _driver() -> Any:
 
 
 class NumbaLane(RawLane):
-    def __init__(self, layout: Layout, rows: list[int], columns: list[Sequence[Tensor]]) -> None:
-        super().__init__(layout, rows, columns)
+    def __init__(self, layout: Layout, rows: list[int], columns: Columns, vectors: Vectors) -> None:
+        super().__init__(layout, rows, columns, vectors)
         self._driver = _driver()
         self._places = self.addresses.ctypes.data, self.chunks.ctypes.data
         self._most_threads = min(self.size // ELEMENTS_PER_THREAD, numba.config.NUMBA_NUM_THREADS)
+        self._first_chunks = np.cumsum(self.chunk_counts) - self.chunk_counts
         self._calls: dict[Program, tuple[Any, ...]] = {}
 
     def run(
         self,
         program: Program,
-        columns: list[Sequence[Tensor]],
+        columns: Columns,
         numbers: Mapping[str, Scalar],
         gate: Scalar,
         count: bool,
+        out: Tensor | None,
     ) -> list[Scalar]:
         if not gate:
             return [0.0] * len(program.terms)
-        inputs, totals, _, args = self._calls.get(program) or self._prepare(program)
+        inputs, totals, sums, args = self._calls.get(program) or self._prepare(program)
         inputs[:] = list(map(float, numbers.values()))
         if count and self.counter is not None:
             wide = self.layout[self.counter][1] == torch.float64
@@ -216,7 +219,11 @@ class NumbaLane(RawLane):
                 _pool.release()
         else:
             self._driver.drive(*args, 1)
-        return totals.tolist()
+        if out is None:
+            return totals.tolist()
+        if self.size:
+            out.numpy().T[self.filled_rows] = np.add.reduceat(sums, self._first_chunks)
+        return []
 
     @staticmethod
     def _size_pool() -> None:

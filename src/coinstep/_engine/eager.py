@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .eager_code import function
-from .lane import Lane
+from .lane import Columns, Lane, Vectors
 from .scalars import Scalar, capturing, move, on_host, unpack, widest_float
 from .trace import Layout, Program
 
@@ -21,8 +22,8 @@ Piece = tuple[int, Sequence[Tensor]]
 class TorchLane(Lane):
     """Must run with autograd off, as an optimizer's step does."""
 
-    def __init__(self, layout: Layout, rows: list[int], columns: list[Sequence[Tensor]]) -> None:
-        super().__init__(layout, rows, columns)
+    def __init__(self, layout: Layout, rows: list[int], columns: Columns, vectors: Vectors) -> None:
+        super().__init__(layout, rows, columns, vectors)
         # What the CPU's cache holds, or what hides the cost of a launch on an accelerator.
         # Widening and rounding take many more temporaries.
         narrow = any(dtype.itemsize == 2 for _, dtype in layout)
@@ -32,26 +33,65 @@ class TorchLane(Lane):
     def run(
         self,
         program: Program,
-        columns: list[Sequence[Tensor]],
+        columns: Columns,
         numbers: Mapping[str, Scalar],
         gate: Scalar,
         count: bool,
+        out: Tensor | None,
     ) -> list[Scalar]:
         gate, *options = (move(number, self.device) for number in (gate, *numbers.values()))
         gated, sums = isinstance(gate, Tensor), []
+        if self.vectors or out is not None:
+            self._run_by_row(program, columns, options, gate, count, out)
+            return []
         for step, rows in self._by_step(columns, gate, count) if gated or gate else ():
             tensors = any(isinstance(number, Tensor) for number in (step, *options))
             for pieces in self._batches(columns, rows):
-                run = function(program, tensors, gated, len(pieces) > 1)
+                run = function(program, tensors, gated, len(pieces) > 1, False)
                 parts = list(zip(*(row for _, row in pieces), strict=True))
-                sums.append(run(parts, options, step, gate, pieces[0][0]))
+                sums.append(run(parts, options, {self.counter: step}, gate, pieces[0][0]))
         if not program.terms or not sums:
             return [0.0] * len(program.terms)
         stacked = torch.stack([torch.stack(terms) for terms in sums])
         return unpack(stacked.sum(0, dtype=widest_float(self.device)))
 
+    def _run_by_row(
+        self,
+        program: Program,
+        columns: Columns,
+        options: list[Scalar],
+        gate: Scalar,
+        count: bool,
+        out: Tensor | None,
+    ) -> None:
+        """Neighbours of one size are joined as a matrix's rows, over which their numbers spread."""
+        gated = isinstance(gate, Tensor)
+        for step, rows in self._by_step(columns, gate, count) if gated or gate else ():
+            for first, last in self._neighbours(columns[0], rows):
+                numbers: dict[int | None, Scalar] = {self.counter: step}
+                for column, vector in enumerate(self.vectors, self.width):
+                    numbers[column] = vector[first:last, None]
+                run, sums = function(program, True, gated, True, True), []
+                batches = list(self._batches(columns, list(range(first, last))))
+                for pieces in batches if last > first + 1 else ([p] for b in batches for p in b):
+                    parts = list(zip(*(row for _, row in pieces), strict=True))
+                    sums.append(run(parts, options, numbers, gate, pieces[0][0]))
+                if out is not None:
+                    stacked = torch.stack([torch.stack(terms) for terms in sums])
+                    out[:, first:last] = stacked.sum(0, dtype=out.dtype)
+
+    def _neighbours(self, tensors: Sequence[Tensor], rows: list[int]) -> Iterator[tuple[int, int]]:
+        """Ranges of rows that have one size, and fit in one batch unless they are alone."""
+        for (size, _), run in groupby(
+            enumerate(rows), lambda x: (tensors[x[1]].numel(), x[1] - x[0])
+        ):
+            alike = [row for _, row in run]
+            most = max(self._limit // max(size, 1), 1)
+            for first in alike[::most] if size else ():
+                yield first, min(first + most, alike[-1] + 1)
+
     def _by_step(
-        self, columns: list[Sequence[Tensor]], gate: Scalar, count: bool
+        self, columns: Columns, gate: Scalar, count: bool
     ) -> list[tuple[Scalar, list[int]]]:
         """The rows, in sets that share a step count."""
         if self.counter is None:
@@ -75,7 +115,7 @@ class TorchLane(Lane):
             sets[counter.item()].append(row)
         return list(sets.items())
 
-    def _batches(self, columns: list[Sequence[Tensor]], rows: list[int]) -> Iterator[list[Piece]]:
+    def _batches(self, columns: Columns, rows: list[int]) -> Iterator[list[Piece]]:
         limit, size = self._limit, 0
         if len(rows) == len(self.rows) and self._in_one_batch:
             yield [(0, [column[row] for column in columns]) for row in rows]

@@ -21,12 +21,13 @@ _SPELLINGS = {
     **{f"{op}:bits": f"wrap({text})" for op, text in INFIX.items()},
     "literal": "{detail!r}",
     "option": "options[{detail}]",
-    "count": "step",
+    "number": "numbers[{detail}]",
     "cast": "{0}.to(real) if torch.is_tensor({0}) else float({0})",
     "div": "divide({0}, {1})",
     "pow": "{0} ** {1}",
     "abs": "abs({0})",
     "sqrt": "{0} ** 0.5",
+    "exp": "math.e ** {0}",
     "maximum": "ops.maximum({0}, {1})",
     "minimum": "ops.minimum({0}, {1})",
     "where": "ops.where({0}, {1}, {2})",
@@ -39,14 +40,21 @@ _SPELLINGS = {
 
 
 @cache
-def function(program: Program, tensors: bool, gated: bool, several: bool) -> Callable[..., Any]:
-    """The flags say whether any option is a tensor, the gate is one, and there are many pieces."""
+def function(
+    program: Program, tensors: bool, gated: bool, several: bool, by_row: bool
+) -> Callable[..., Any]:
+    """The flags say whether any option is a tensor, the gate is one, and there are many pieces.
+
+    `by_row` makes each piece a row of one matrix, and sums the terms row by row.
+    """
     code = instructions(program, fuse=not tensors, overwrite=not gated)
     narrow = [name != COUNTER and dtype != program.dtype for name, dtype in program.layout]
     on_lists = all(step.foreach or step.op == "load" for step in code)
     # Where torch has no operation on lists, joining the pieces saves a call for each.
     joined = several and (tensors or gated or bool(program.terms) or any(narrow) or not on_lists)
     read = "[join(columns[{0}])]" if joined else "list(columns[{0}])"
+    rows = ".view(len(columns[0]), -1)" if by_row else ""
+    read = f"[join(columns[{{0}}]){rows}]" if by_row else read
 
     lines = [*program.lines(_SPELLINGS, uniform=True)]
     for step in code:
@@ -55,9 +63,9 @@ def function(program: Program, tensors: bool, gated: bool, several: bool) -> Cal
             text = read.format(value.detail)
             text = f"[{text}[0].to(real)]" if narrow[value.detail] else text
         elif value.op == "index":
-            text = f"[positions(offset, columns[0], {joined})]"
+            text = f"[positions(offset, columns[0], {joined}){rows}]"
         else:
-            text = _spell(program, step, tensors)
+            text = _spell(program, step, tensors, by_row)
         lines.append(f"{program.name(value)} = {text}")
         lines += [f"del {program.name(spent)}" for spent in step.spent]
     for column, value in program.stores.items():
@@ -65,19 +73,26 @@ def function(program: Program, tensors: bool, gated: bool, several: bool) -> Cal
         if gated:
             text = f"[torch.where(gate != 0, {text}[0], {read.format(column)}[0])]"
         lines.append(f"store(list(columns[{column}]), {text})")
-    lines.append(f"return [{', '.join(f'{program.name(t)}[0].sum()' for t in program.terms)}]")
+    total = "{}[0].sum(1)" if by_row else "{}[0].sum()"
+    lines.append(f"return [{', '.join(total.format(program.name(t)) for t in program.terms)}]")
 
     names: dict[str, Any] = {"torch": torch, "ops": TensorOps, "real": program.dtype}
-    names |= {"inf": math.inf, "join": _flatten_dense_tensors, "positions": _positions}
+    names |= {
+        "math": math,
+        "inf": math.inf,
+        "join": _flatten_dense_tensors,
+        "positions": _positions,
+    }
     names |= {"divide": _divide, "store": _store, "wrap": _wrap, "choose": _choose}
-    exec("\n    ".join(["def run(columns, options, step, gate, offset):", *lines]), names)
+    exec("\n    ".join(["def run(columns, options, numbers, gate, offset):", *lines]), names)
     return names["run"]
 
 
-def _spell(program: Program, step: Instruction, tensors: bool) -> str:
+def _spell(program: Program, step: Instruction, tensors: bool, by_row: bool) -> str:
     names = [program.name(arg) for arg in step.args]
     # Of the operations on lists, only these two take a tensor in place of a number.
-    takes_tensor = step.op in ("mul", "div") or not any(arg.uniform for arg in step.args)
+    scales = step.op in ("mul", "div") and not by_row
+    takes_tensor = scales or not any(arg.uniform for arg in step.args)
     if not step.foreach or (tensors and not takes_tensor):
         spelling = _SPELLINGS.get(f"{step.op}:{step.result.kind}") or _SPELLINGS[step.op]
         spelling = "choose({0}, {1}, {2}).to(real)" if step.op == "where" else spelling
@@ -91,8 +106,8 @@ def _spell(program: Program, step: Instruction, tensors: bool) -> str:
 
 
 def _store(targets: list[Tensor], results: list[Tensor]) -> None:
-    if len(results) != len(targets):
-        results = _unflatten_dense_tensors(results[0].to(targets[0].dtype), targets)
+    if len(results) != len(targets) or results[0].shape != targets[0].shape:
+        results = _unflatten_dense_tensors(results[0].to(targets[0].dtype).view(-1), targets)
     if results[0] is not targets[0]:
         torch._foreach_copy_(targets, results)
 

@@ -14,7 +14,7 @@ from .values import Value
 
 _FOREACH = {
     *("add", "sub", "mul", "div", "neg", "abs", "sqrt", "floor", "maximum", "minimum", "lerp"),
-    *("add_scaled", "addcmul", "addcdiv"),
+    *("exp", "add_scaled", "addcmul", "addcdiv"),
 }
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import cache
 from typing import Any
@@ -14,7 +14,7 @@ import triton  # noqa: F401  (importing this module is how the dispatcher finds 
 from torch import Tensor
 
 from .cache import load
-from .lane import CHUNK, RawLane
+from .lane import CHUNK, Columns, RawLane, Vectors
 from .scalars import Scalar, capturing, move, unpack
 from .trace import Layout, Program, dtype_name, fill
 from .values import INFIX
@@ -62,11 +62,12 @@ _SPELLINGS = {
     "literal": 'tl.full((), float("{detail!r}"), tl.float64)',
     "literal:bits": "tl.full((), {detail}, tl.int32)",
     "option": "option{detail}",
-    "count": "tl.load(column{detail}).to(tl.float64)",
+    "number": "tl.load(column{detail}).to(tl.float64)",
     "index": "i.to(tl.int32)",
     "pow": "tl.where({1} == 0, 1.0, tl.exp(tl.log({0}) * {1}))",
     "abs": "tl.abs({0})",
     "sqrt": "tl.sqrt({0})",
+    "exp": "tl.exp({0})",
     "floor": "tl.floor({0})",
     "maximum": "tl.where({0} > {1}, {0}, {1})",
     "minimum": "tl.where({0} < {1}, {0}, {1})",
@@ -147,8 +148,8 @@ _in_graphs: list[Tensor] = []
 
 
 class TritonLane(RawLane):
-    def __init__(self, layout: Layout, rows: list[int], columns: list[Sequence[Tensor]]) -> None:
-        super().__init__(layout, rows, columns)
+    def __init__(self, layout: Layout, rows: list[int], columns: Columns, vectors: Vectors) -> None:
+        super().__init__(layout, rows, columns, vectors)
         self._uploaded: dict[str, Tensor] = {}
 
     def point(self, column: int, addresses: list[int]) -> None:
@@ -158,10 +159,11 @@ class TritonLane(RawLane):
     def run(
         self,
         program: Program,
-        columns: list[Sequence[Tensor]],
+        columns: Columns,
         numbers: Mapping[str, Scalar],
         gate: Scalar,
         count: bool,
+        out: Tensor | None,
     ) -> list[Scalar]:
         gate, *options = (move(number, self.device) for number in (gate, *numbers.values()))
         gated, pointers = torch.is_tensor(gate), tuple(map(torch.is_tensor, options))
@@ -182,7 +184,13 @@ class TritonLane(RawLane):
             inputs = [x if torch.is_tensor(x) else _bits(x) for x in options]
             launch = kernel(program, pointers, gated)[len(chunks),]
             launch(addresses, chunks, sums, gate, *inputs)
-        return [] if sums is None else unpack(sums.sum(0))
+        if sums is None or out is None:
+            return [] if sums is None else unpack(sums.sum(0))
+        # Checking the lengths would wait for the device.
+        lengths = self._on_device("lengths", self.chunk_counts)
+        by_row = torch.segment_reduce(sums, "sum", lengths=lengths, unsafe=True)
+        out.index_copy_(1, self._on_device("rows", self.filled_rows), by_row.T)
+        return []
 
     def _on_device(self, name: str, array: np.ndarray) -> Tensor:
         recording = capturing(self.device)

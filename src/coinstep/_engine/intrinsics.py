@@ -123,7 +123,7 @@ def _unary(name: str) -> Any:
     )
 
 
-fabs, floor, sqrt = _unary("fabs"), _unary("floor"), _unary("sqrt")
+exp, fabs, floor, sqrt = map(_unary, ("exp", "fabs", "floor", "sqrt"))
 
 
 def _swap_mode(builder: Any, change: Callable[[Any], Any]) -> Any:

@@ -12,17 +12,23 @@ from torch import Tensor
 from .scalars import Scalar
 from .trace import COUNTER, Layout, Program, Rule, trace
 
+Columns = list[Sequence[Tensor]]
+Vectors = Sequence[Tensor]
+
 CHUNK = 16384
 """Elements per unit of work. Sums add up chunk by chunk, so the thread count can't change them."""
 
 
 class Lane(ABC):
-    """Rows with the same device and dtypes."""
+    """Rows with the same device and dtypes.
+
+    The `layout` names the `columns`, and then the `vectors`, which hold a number for each row.
+    """
 
     raw: ClassVar[bool] = False
 
-    def __init__(self, layout: Layout, rows: list[int], columns: list[Sequence[Tensor]]) -> None:
-        self.layout, self.rows = layout, rows
+    def __init__(self, layout: Layout, rows: list[int], columns: Columns, vectors: Vectors) -> None:
+        self.layout, self.rows, self.vectors, self.width = layout, rows, vectors, len(columns)
         self._programs: dict[tuple[Hashable, ...], Program] = {}
         self.device = columns[0][rows[0]].device
         self.counter = next((i for i, (name, _) in enumerate(layout) if name == COUNTER), None)
@@ -32,7 +38,8 @@ class Lane(ABC):
     ) -> Program:
         key = (rule, *flags, *numbers)
         if (program := self._programs.get(key)) is None:
-            program = self._programs[key] = trace(rule, self.layout, tuple(flags), tuple(numbers))
+            program = trace(rule, self.layout, tuple(flags), tuple(numbers), self.width)
+            self._programs[key] = program
         return program
 
     def point(self, column: int, addresses: list[int]) -> None:  # noqa: B027
@@ -42,11 +49,13 @@ class Lane(ABC):
     def run(
         self,
         program: Program,
-        columns: list[Sequence[Tensor]],
+        columns: Columns,
         numbers: Mapping[str, Scalar],
         gate: Scalar,
         count: bool,
-    ) -> list[Scalar]: ...
+        out: Tensor | None,
+    ) -> list[Scalar]:
+        """Return the totals of the terms, or else write each row's sums in its column of `out`."""
 
 
 class RawLane(Lane):
@@ -54,9 +63,11 @@ class RawLane(Lane):
 
     raw = True
 
-    def __init__(self, layout: Layout, rows: list[int], columns: list[Sequence[Tensor]]) -> None:
-        super().__init__(layout, rows, columns)
+    def __init__(self, layout: Layout, rows: list[int], columns: Columns, vectors: Vectors) -> None:
+        super().__init__(layout, rows, columns, vectors)
         self.addresses = np.zeros((len(rows), len(layout)), np.int64)
+        for column, vector in enumerate(vectors, self.width):
+            self.addresses[:, column] = vector.data_ptr() + vector.itemsize * np.array(rows)
         sizes = np.array([columns[0][row].numel() for row in rows], np.int64)
         counts = -(-sizes // CHUNK)
         owners = np.repeat(np.arange(len(rows)), counts)
@@ -65,6 +76,8 @@ class RawLane(Lane):
         # One line per chunk: its row, first element and length, and the elements before it.
         self.chunks = np.stack([owners, starts, lengths, np.cumsum(lengths) - lengths], axis=1)
         self.size = int(sizes.sum())
+        self.chunk_counts = counts[counts > 0]
+        self.filled_rows = np.array(rows)[counts > 0]
 
     def point(self, column: int, addresses: list[int]) -> None:
         whole = len(addresses) == len(self.rows)

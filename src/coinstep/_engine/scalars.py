@@ -88,3 +88,28 @@ def move(number: Scalar, device: torch.device) -> Scalar:
     if on_host(device) or on_host(number.device):
         return number.item()
     return number.detach().reshape(()).to(device, widest_float(device))
+
+
+class Mirror:
+    """The host's copy of a tensor. On an accelerator it lags, since waiting stalls the step."""
+
+    EVERY = 16
+
+    def __init__(self) -> None:
+        self._copy: torch.Tensor | None = None
+        self._reads = 0
+
+    def read(self, number: Scalar) -> float:
+        """`number`, or a recent value of it; 0 until the first has arrived."""
+        if not isinstance(number, torch.Tensor) or on_host(number.device):
+            return float(number)
+        if number.is_meta or capturing(number.device):
+            return 0.0 if self._copy is None else self._copy.item()
+        if self._copy is None:
+            self._copy = torch.zeros(
+                (), dtype=number.dtype, device="cpu", pin_memory=number.is_cuda
+            )
+        if self._reads % self.EVERY == 0:
+            self._copy.copy_(number, non_blocking=True)
+        self._reads += 1
+        return self._copy.item()

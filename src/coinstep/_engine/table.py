@@ -26,9 +26,17 @@ class Table:
 
     Rows are sorted into lanes that one kernel call can serve. The sorting holds for as long as
     `rebind` accepts the tensors. The first column must be the weights, or stand in for them.
+    `per_tensor` names contiguous vectors with a number for each row, which rules can only read.
     """
 
-    def __init__(self, columns: Columns, executor: str = "auto") -> None:
+    def __init__(
+        self,
+        columns: Columns,
+        executor: str = "auto",
+        per_tensor: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        vectors = per_tensor or {}
+        tail = tuple((name, vector.dtype) for name, vector in vectors.items())
         self.names = tuple(columns)
         self.wrote = False
         """Whether the last rule was one that writes."""
@@ -44,7 +52,12 @@ class Table:
             # Rows that share memory run one after another, as they would in a plain loop.
             lanes[kind, row[0].device, dtypes, number if number in shared else None].append(number)
         self.lanes: list[Lane] = [
-            kind(tuple(zip(self.names, dtypes, strict=True)), numbers, self.columns)
+            kind(
+                (*zip(self.names, dtypes, strict=True), *tail),
+                numbers,
+                self.columns,
+                [*vectors.values()],
+            )
             for (kind, _, dtypes, _), numbers in lanes.items()
         ]
         tensors = list(chain(*self.columns))
@@ -64,12 +77,18 @@ class Table:
         self.columns = []
 
     def run(
-        self, rule: Rule, options: Mapping[str, Any], gate: Scalar = True, count: bool = False
+        self,
+        rule: Rule,
+        options: Mapping[str, Any],
+        gate: Scalar = True,
+        count: bool = False,
+        out: Tensor | None = None,
     ) -> list[Scalar]:
         """Apply `rule` to every element, and return the totals of its terms.
 
         Nothing is written where `gate` is false. With `count`, a rule that writes
-        first raises the step counters.
+        first raises the step counters. With `out`, a matrix of terms by rows, each row's own sums
+        go there instead; those of an empty tensor are left as they were.
         """
         flags, numbers = [], {}
         for name, option in options.items():
@@ -81,7 +100,7 @@ class Table:
         for lane in self.lanes:
             program = lane.trace(rule, flags, numbers)
             self.wrote = bool(program.stores)
-            sums = lane.run(program, self.columns, numbers, gate, count and self.wrote)
+            sums = lane.run(program, self.columns, numbers, gate, count and self.wrote, out)
             if sums and lane.device != self.device:
                 sums = [move(part, self.device) for part in sums]
             totals = [a + b for a, b in zip(totals, sums, strict=True)] if totals else sums

@@ -23,7 +23,7 @@ Layout = tuple[tuple[str, torch.dtype], ...]
 Flags = tuple[tuple[str, bool | None], ...]
 
 COUNTER = "step"
-"""The one column that holds a number per tensor, not per element."""
+"""The column of step counts, which are 0-d tensors."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,11 +50,14 @@ class Program:
 
 
 @cache
-def trace(rule: Rule, layout: Layout, flags: Flags, options: tuple[str, ...]) -> Program:
-    loads = {
-        name: Value("count" if name == COUNTER else "load", uniform=name == COUNTER, detail=column)
-        for column, (name, _) in enumerate(layout)
-    }
+def trace(
+    rule: Rule, layout: Layout, flags: Flags, options: tuple[str, ...], width: int
+) -> Program:
+    """The first `width` columns are tensors. The others hold a number for each tensor."""
+    loads = {}
+    for column, (name, _) in enumerate(layout):
+        single = name == COUNTER or column >= width
+        loads[name] = Value("number" if single else "load", uniform=single, detail=column)
     element = type("Element", (), {"__slots__": tuple(loads)})()
     for name, load in loads.items():
         setattr(element, name, load)
@@ -73,7 +76,7 @@ def trace(rule: Rule, layout: Layout, flags: Flags, options: tuple[str, ...]) ->
         value = apply("mul", value, 1.0) if value.op == "load" else value
         stores[column] = round_to(layout[column][1], value, seed)
 
-    wide = any(dtype == torch.float64 for name, dtype in layout if name != COUNTER)
+    wide = any(dtype == torch.float64 for name, dtype in layout[:width] if name != COUNTER)
     values = tuple(_in_order([*stores.values(), *terms]))
     return Program(layout, options, torch.float64 if wide else torch.float32, values, stores, terms)
 

@@ -82,6 +82,7 @@ class TracedOps:
 
     abs = staticmethod(partial(apply, "abs"))
     sqrt = staticmethod(partial(apply, "sqrt"))
+    exp = staticmethod(partial(apply, "exp"))
     maximum = staticmethod(partial(apply, "maximum"))
     minimum = staticmethod(partial(apply, "minimum"))
     where = staticmethod(partial(apply, "where"))

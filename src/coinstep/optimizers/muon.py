@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from .._base import Batch, Group, Optimizer, ParamsT, unless_zero
+from .._base.matrices import as_matrices, product_dtype
 from .._base.options import DECAY, FINITE, one_of, several, whole
 from .._base.sharding import map_whole
 from .._engine import on_host
-from ._newton_schulz import orthogonalize, product_dtype
+from ..directions.newton_schulz import COEFFICIENTS, orthogonalize
 from .adam import adam
 
 ADAM_BETA2, ADAM_EPS = 0.99, 1e-8
@@ -39,8 +40,10 @@ class Muon(Optimizer):
         W ← (1 − lr·λ)W − lr·s·U
 
     s is √max(1, m/n), or 0.2·√max(m, n) with ``adjust_lr_fn="match_rms_adamw"``, which lets
-    AdamW's rate carry over. A convolution is a matrix with a row per output channel. Vectors,
-    and groups with ``"orthogonalize": False``, get AdamW with betas (μ, 0.99).
+    AdamW's rate carry over. A convolution is a matrix with a row per output channel. A tensor
+    ``[experts, rows, columns]`` with 16 or more rows and columns is a stack of matrices; a group's
+    ``"stacked": True`` or ``False`` overrules that test. Vectors, and groups with
+    ``"orthogonalize": False``, get AdamW with betas (μ, 0.99).
 
     >>> import coinstep, torch
     >>> model = torch.nn.Conv1d(2, 4, 3)
@@ -66,7 +69,7 @@ class Muon(Optimizer):
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        ns_coefficients: tuple[float, float, float] = COEFFICIENTS,
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
@@ -87,10 +90,8 @@ class Muon(Optimizer):
         super().__init__(params, defaults, compact, executor)
 
     def _kind(self, group: Group, param: Tensor) -> Hashable:
-        """The shape of the matrix, or None for AdamW."""
-        if param.ndim < 2 or not param.numel() or not group.get("orthogonalize", True):
-            return None
-        return len(param), math.prod(param.shape[1:]) * (2 if param.is_complex() else 1)
+        """The shape of the stack, or None for AdamW."""
+        return as_matrices(param, group) if group.get("orthogonalize", True) else None
 
     def _buffers(self, group: Group, param: Tensor) -> tuple[str, ...]:
         is_matrix = self._kind(group, param)
@@ -106,21 +107,23 @@ class Muon(Optimizer):
                 betas = {"beta1": group["momentum"], "beta2": ADAM_BETA2}
                 batch.run(adam, lr=batch.lr, eps=ADAM_EPS, weight_decay=decay, **betas)
 
-    def _update_matrices(self, batch: Batch, rows: int, columns: int) -> None:
+    def _update_matrices(self, batch: Batch, depth: int, rows: int, columns: int) -> None:
         group, dtype = batch.group, product_dtype(batch.device)
         updates = [torch.empty_like(weight, dtype=dtype) for weight in batch.column("weight")]
         momentum = {"momentum": group["momentum"], "nesterov": bool(group["nesterov"])}
         batch.run(gather_momentum, extra={"update": updates}, **momentum)
 
         def orthogonalize_in_place(wholes: list[Tensor]) -> list[Tensor]:
-            height = max((STACK_ON_CPU if on_host(batch.device) else STACK) // (rows * columns), 1)
+            limit = STACK_ON_CPU if on_host(batch.device) else STACK
+            height = max(limit // (depth * rows * columns), 1)
             options = group["ns_coefficients"], int(group["ns_steps"]), group["eps"]
             for first in range(0, len(wholes), height):
                 some = wholes[first : first + height]
-                matrices = [update.reshape(rows, -1) for update in some]
+                parts = [update.reshape(depth, rows, columns) for update in some]
                 # The batched product is the slower for a batch of one.
-                stack = orthogonalize(torch.stack(matrices) if some[1:] else matrices[0], *options)
-                for update, result in zip(some, stack if some[1:] else [stack], strict=True):
+                stack = (torch.cat(parts) if some[1:] else parts[0]).squeeze(0)
+                results = orthogonalize(stack, *options).view(len(some), depth, rows, columns)
+                for update, result in zip(some, results, strict=True):
                     update.copy_(result.reshape(update.shape))
             return wholes
 

@@ -3,28 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
 
 import torch
 from torch import Tensor
 
 from .._engine import on_host
 
+COEFFICIENTS = (3.4445, -4.775, 2.0315)
+"""Muon's quintic, which trades exactness for a steep rise from zero."""
 SHORTEST, SMALLEST = 128, 1 << 16
 """From this short side and this size on, an oblong matrix is cheaper in runs of several steps."""
 HEAVIEST_LINE = 0.03
 """A run of three magnifies rounding errors by a³. They average out over the lines, unless one line
 holds more than this share of the squared norm; then the iteration could diverge."""
-
-
-@cache
-def product_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16, unless this CPU would have to emulate it."""
-    if device.type != "cpu":
-        return torch.bfloat16
-    found = torch.cpu.get_capabilities()
-    native = any(found.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    return torch.bfloat16 if native else torch.float32
 
 
 def orthogonalize(x: Tensor, coefficients: Sequence[float], steps: int, eps: float) -> Tensor:

@@ -1,0 +1,102 @@
+"""Numbers that belong to one tensor each, held as vectors so that one pass updates them all."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, chain, pairwise
+from operator import is_
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._engine import Rule, Scalar, Table, capturing, on_host, widest_float
+from .batch import Batch
+from .state import Slot, StackedState
+
+AGE = "age"
+"""How many steps a tensor has been in. It decides which work is done, so it stays on the host."""
+LARGE = 1 << 16
+"""From this many weights, a tensor's memory matters more than the calls that it takes."""
+BATCH_ON_CPU, BATCH = 1 << 21, 1 << 24
+"""The most weights in a batch of several tensors, which bounds the temporaries."""
+_CPU = torch.device("cpu")
+
+
+def is_large(param: Tensor) -> bool:
+    return param.numel() >= LARGE
+
+
+def in_batches(params: Sequence[Tensor], rows: list[int]) -> list[list[int]]:
+    """`rows`, with equal shapes side by side, in batches of a bounded size."""
+    limit, size = BATCH_ON_CPU if on_host(params[rows[0]].device) else BATCH, 0
+    batches: list[list[int]] = []
+    for row in sorted(rows, key=lambda row: params[row].shape):
+        size += params[row].numel()
+        if not batches or size > limit:
+            batches.append([])
+            size = params[row].numel()
+        batches[-1].append(row)
+    return batches
+
+
+def number_slots(param: Tensor, names: Iterable[str]) -> dict[str, Slot]:
+    number, age = Slot(widest_float(param.device), ()), Slot(widest_float(param.device), (), _CPU)
+    return {name: age if name == AGE else number for name in names}
+
+
+def require_no_capture(name: str, batches: Sequence[Batch]) -> None:
+    if capturing(batches[0].device):
+        raise RuntimeError(
+            f"{name}'s step can't be captured in a CUDA graph, since its work differs from step to "
+            "step. Capture the forward and backward passes, and call step() outside the graph"
+        )
+
+
+class ParamBucket:
+    """The batches of one group on one device, and a vector for each of their tensors' numbers.
+
+    The `slots` are kept in the parameters' states. The `scratch` numbers last for one step, and
+    `sums` is a matrix of those among them that a pass over the weights adds up.
+    """
+
+    def __init__(
+        self,
+        batches: Sequence[Batch],
+        slots: dict[str, Slot],
+        scratch: Iterable[str],
+        sums: Sequence[str],
+    ) -> None:
+        self.batches, self.device = list(batches), batches[0].device
+        self.params = [param for batch in batches for param in batch.params]
+        self.states = self._states()
+        self._state = StackedState(self.states, slots, self.device)
+        self.ages = self._state.tensors[AGE].numpy()
+        options: dict[str, Any] = {"dtype": widest_float(self.device), "device": self.device}
+        with torch.inference_mode(False):
+            self.sums = torch.zeros(len(sums), len(self.params), **options)
+            self.numbers = self._state.tensors | dict(zip(sums, self.sums, strict=True))
+            self.numbers |= {name: torch.ones(len(self.params), **options) for name in scratch}
+        ends = accumulate((len(batch.params) for batch in batches), initial=0)
+        self.spans = [slice(*pair) for pair in pairwise(ends)]
+        """Where each batch lies in the vectors."""
+        here = {name: [self.numbers[name]] for name in self.numbers if name != AGE}
+        self._table = Table(here, batches[0].executor)
+
+    def is_current(self, batches: Sequence[Batch]) -> bool:
+        same = len(batches) == len(self.batches) and all(map(is_, batches, self.batches))
+        return same and self._state.is_current(self._states())
+
+    def run(self, rule: Rule, /, **options: Any) -> list[Scalar]:
+        """Apply `rule` to each tensor's numbers, and return the totals of its terms."""
+        return self._table.run(rule, options)
+
+    def set(self, name: str, values: Sequence[float]) -> None:
+        vector = self.numbers[name]
+        vector.copy_(torch.tensor(values, dtype=vector.dtype, device=_CPU), non_blocking=True)
+
+    def dissolve(self) -> None:
+        self._state.dissolve()
+
+    def _states(self) -> list[dict[str, Any]]:
+        return list(chain.from_iterable(batch.states for batch in self.batches))

@@ -1,0 +1,7 @@
+"""Directions: each turns gradients into updates of a known size, with no rate of its own."""
+
+from .adam import Adam
+from .direction import Direction, Preconditioner
+from .soap import Soap
+
+__all__ = ["Adam", "Direction", "Preconditioner", "Soap"]

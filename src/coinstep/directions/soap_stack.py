@@ -1,0 +1,135 @@
+"""SOAP's matrix products, for a stack of matrices of one shape."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base import Batch
+from .._base.matrices import MatrixBuffer, matrices_of, product_dtype, real_dtype
+from .._base.state import StackedState
+from .._engine import TINY
+from .._engine.scalars import TensorOps
+from .adam import newest_weight
+from .direction import NAMES
+from .eigenbasis import Eigenbasis
+from .newton_schulz import COEFFICIENTS, orthogonalize
+
+SIDES = {1: "row", 2: "column"}
+
+
+class SoapStack:
+    """The parameters `members` of a batch, of one shape and one age, under `Soap`'s settings."""
+
+    def __init__(
+        self, settings: Any, batch: Batch, members: slice, numbers: Mapping[str, Tensor], age: int
+    ) -> None:
+        self.settings, self.members, self.age = settings, members, age
+        param = batch.params[members][0]
+        self.count, self.moving = numbers["count"][members], numbers["moving"][members]
+        self.shape, slots = matrices_of(param, batch.group), settings.slots(batch.group, param)
+        del slots["update_mean_square"]
+        self.state = StackedState(batch.states[members], slots, batch.device)
+        held = {key: tensor.flatten(0, 1) for key, tensor in self.state.tensors.items()}
+        self.variances = {side: held[f"{name}_variance"] for side, name in SIDES.items()}
+        self.mean_square = held.get("rotated_mean_square")
+        self.bases = {
+            side: Eigenbasis(side, self.shape[side], held[f"{n}_covariance"], held[f"{n}_basis"])
+            for side, n in SIDES.items()
+            if f"{n}_basis" in held
+        }
+        for each in self.bases.values() if age == 0 else ():
+            each.basis.zero_().diagonal(0, 1, 2).fill_(1)
+        narrow = self.mean_square is None and real_dtype(param) == torch.float32
+        self.dtype = product_dtype(batch.device) if narrow else real_dtype(param)
+        self.scales = {side: self._inverse_root(side) for side in SIDES}
+        self.buffers: list[MatrixBuffer] = []
+
+    def allocate(self, batch: Batch) -> None:
+        params, weights = batch.params[self.members], batch.column("weight")[self.members]
+        self.buffers = [MatrixBuffer(params, weights, self.shape, self.dtype) for _ in NAMES]
+        signal, update = (buffer.matrices for buffer in self.buffers)
+        self.room = [signal, update, torch.empty_like(signal)]
+        # Each product needs an output of its own, so a single one leaves the pair shifted.
+        self.rotated = [self.room[2], signal] if len(self.bases) == 1 else [signal, update]
+
+    def free(self) -> None:
+        self.buffers, self.room, self.rotated = [], [], []
+
+    def rotate(self) -> None:
+        """Fill `rotated`. The sides take turns to observe the gradient."""
+        for buffer in self.buffers:
+            buffer.gather()
+        signal, update, spare = self.room
+        # Each pair of steps serves both sides. The Thue–Morse order has no period, so it can't
+        # fall in with losses that take turns.
+        self.turn = turn = 2 - self.age.bit_count() % 2
+        self.age += 1
+        rate, end = self.settings.refreshes, self.age + self.age % 2
+        self.due = int(rate * math.sqrt(end)) > int(rate * math.sqrt(end - 2))
+        self.active = signal.any(1) if self.due and turn == 2 else None
+        watcher, other = self.bases.get(turn), self.bases.get(3 - turn)
+        weight = min(2 * max(2 / (self.age + 1), 1 - self.settings.factor_beta), 1)
+        if watcher and other:
+            half = other.rotate(signal, spare)
+            watcher.observe(torch.mul(half, self.scales[3 - turn], out=signal), weight)
+            watcher.rotate(half, signal)
+            watcher.rotate(other.rotate(update, spare), update)
+        elif only := watcher or other:
+            if watcher:
+                watcher.observe(torch.mul(signal, self.scales[3 - turn], out=spare), weight)
+            only.rotate(signal, spare)
+            only.rotate(update, signal)
+
+    def normalize_by_factors(self) -> None:
+        """Each side's variances are measured once the other side's have been divided out."""
+        signal, update = self.rotated
+        weight = self.moving * newest_weight(TensorOps, self.count, self.settings.beta2)
+        weight = (
+            weight.to(self.variances[1].dtype).repeat_interleave(self.shape.depth).view(-1, 1, 1)
+        )
+        squares = signal.square_()
+        for side, variance in self.variances.items():
+            other = self.scales[3 - side].square().mT
+            seen = torch.bmm(*((squares, other) if side == 1 else (other, squares)))
+            variance.lerp_(seen.to(variance.dtype) / self.shape[3 - side], weight)
+            self.scales[side] = self._inverse_root(side)
+        level = self.variances[1].mean(1, keepdim=True).add_(TINY).rsqrt_().to(self.dtype)
+        update.mul_(self.scales[1] * level).mul_(self.scales[2])
+
+    def rotate_back(self, norms: Tensor) -> None:
+        """Leave the direction in the `update` buffer, and each parameter's norm in `norms`."""
+        signal, update, spare = self.room
+        if self.settings.ns_steps and min(self.shape[1:]) >= self.settings.ns_from:
+            # The norm is put back, since a rare large gradient must keep its weight.
+            rotated = self.rotated[1].squeeze(0)
+            norm = torch.linalg.vector_norm(rotated, dim=(-2, -1), keepdim=True)
+            flat = orthogonalize(rotated, COEFFICIENTS, self.settings.ns_steps, TINY)
+            torch.mul(flat, norm, out=rotated)
+        if len(self.bases) == 2:
+            self.bases[2].rotate_back(self.bases[1].rotate_back(update, spare), update)
+        elif self.bases:
+            next(iter(self.bases.values())).rotate_back(signal, update)
+        norms.copy_(torch.linalg.vector_norm(update.view(len(norms), -1), dim=1))
+        self.buffers[1].scatter()
+
+    def refresh(self) -> None:
+        side = self.turn
+        if not self.due or (basis := self.bases.get(side)) is None:
+            return
+        overlaps = basis.refresh(self.settings.column_tolerance, self.active)
+        carried = self.variances[side] if self.mean_square is None else self.mean_square
+        basis.multiply(overlaps, carried.clone(), carried)
+        if self.mean_square is not None:
+            for each, variance in self.variances.items():
+                torch.mean(self.mean_square, 3 - each, keepdim=True, out=variance)
+        self.scales = {each: self._inverse_root(each) for each in SIDES}
+
+    def _inverse_root(self, side: int) -> Tensor:
+        variance = self.variances[side]
+        relative = variance / variance.mean(side, keepdim=True).add_(TINY)
+        return relative.add_(self.settings.line_floor).rsqrt_().to(self.dtype)

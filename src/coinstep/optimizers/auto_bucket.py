@@ -1,0 +1,114 @@
+"""One step of `Auto`, for the parameters of a bucket."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .._base import Batch, Group, unless_zero
+from .._base.buckets import AGE, ParamBucket, number_slots
+from .._base.matrices import is_matrix, matrices_of, whole_real
+from .._engine import Mirror, Scalar, move
+from ..directions import Direction
+from ..step_sizes.first_guess import Guess, look_at
+from . import auto_rules as rules
+
+NUMBERS = (AGE, "count", "last_moved", "grad_unit", "grad_mean_square", *Guess._fields)
+"""What `Auto` keeps for each tensor, besides what its direction and its step-size rule do."""
+SCRATCH = ("size", "share", "moving", "pace", "gain", "scale")
+SHORTEST_EPOCH = 25
+"""Shorter epochs count as this many steps: learning takes some, however little data there is."""
+MOST_EPOCHS = 20
+"""More epochs than this make the decay no stronger."""
+
+
+class AutoBucket(ParamBucket):
+    def __init__(
+        self, batches: Sequence[Batch], config: rules.AutoConfig, directions: Sequence[Direction]
+    ) -> None:
+        slots = number_slots(batches[0].params[0], (*NUMBERS, *config.step_size.state))
+        super().__init__(batches, slots, SCRATCH, rules.SUMS)
+        self.config, self.group, self._mean = config, batches[0].group, Mirror()
+        self._choose_rates = rules.choose_rates(config.step_size, config.curve)
+        self.set("size", [math.prod(matrices_of(param, self.group)) for param in self.params])
+        torch.div(
+            self.numbers["size"], self.numbers["size"].sum().clamp(min=1), out=self.numbers["share"]
+        )
+        self._newcomers = [row for row, age in enumerate(self.ages) if not age]
+        self._work = []
+        for batch, direction, span in zip(batches, directions, self.spans, strict=True):
+            numbers = {name: vector[span] for name, vector in self.numbers.items() if name != AGE}
+            preconditioner = direction.bind(batch, numbers, [int(age) for age in self.ages[span]])
+            self._work.append((batch, preconditioner, numbers, self.sums[:, span]))
+
+    def measure(self) -> Scalar:
+        """Fill the sums, and return the squared norm of all the gradients."""
+        for batch, _, _, sums in self._work:
+            batch.run(rules.measure, out=sums)
+        return move(self.numbers["grad_squares"].sum(), self.device)
+
+    @staticmethod
+    def welcome(
+        buckets: Sequence[AutoBucket],
+        config: rules.AutoConfig,
+        groups: Sequence[Group],
+        left: Scalar,
+    ) -> None:
+        """Note where the tensors that take their first step start, and guess their step sizes."""
+        if not any(bucket._newcomers for bucket in buckets):
+            return
+        joining = [
+            (bucket.params[row], bucket.states[row], bucket.group)
+            for bucket in buckets
+            for row in bucket._newcomers
+            if bucket.params[row].numel()
+        ]
+        looks = [
+            look_at(whole_real(param), matrices_of(param, group), is_matrix(param))
+            for param, _, group in joining
+        ]
+        alone = not any(is_matrix(param) for group in groups for param in group["params"])
+        guesses = config.first_guess(looks, alone, left)
+        for (param, state, _), guess in zip(joining, guesses, strict=True):
+            state["start"].copy_(param)
+            # A checkpoint of format 1 brings a step size along, which holds for every weight.
+            unset = state["step_size"] == 0
+            for name, number in guess._asdict().items():
+                state[name].copy_(torch.where(unset | (name == "trained"), number, state[name]))
+        for bucket in buckets:
+            bucket._newcomers = []
+
+    def step(self, pace: Scalar, taken: Scalar) -> None:
+        config, group = self.config, self.group
+        cap, fading, forgetting = group["max_step_size"] or math.inf, 0.0, None
+        if epochs := group["epochs"]:
+            epoch = max(group["total_steps"] / min(epochs, MOST_EPOCHS), SHORTEST_EPOCH)
+            fading, forgetting = 1 / epoch, 1 / (config.decay_epochs * epoch)
+        self.ages += 1
+        (mean,) = self.run(self._choose_rates, pace=pace, cap=cap, taken=taken, fading=fading)
+        group["step_size"] = self._mean.read(mean)
+        momentum: dict[str, Any] = {"momentum": config.momentum, "nesterov": config.nesterov}
+        for batch, preconditioner, numbers, _ in self._work:
+            buffers, matrices = preconditioner.buffers(), is_matrix(batch.params[0])
+            batch.run(rules.gather_momentum, extra=buffers, per_tensor=numbers, **momentum)
+            preconditioner.precondition(buffers)
+            batch.run(
+                rules.descend,
+                extra=buffers,
+                per_tensor=numbers,
+                weight_decay=unless_zero(group["weight_decay"]),
+                forgetting=forgetting if matrices else None,
+                memory=config.average_memory,
+                cap=None if matrices else cap,
+            )
+            # A large batch's buffers must go before the next one's are made.
+            batch.release()
+            del buffers
+
+    def dissolve(self) -> None:
+        super().dissolve()
+        for _, preconditioner, _, _ in self._work:
+            preconditioner.dissolve()

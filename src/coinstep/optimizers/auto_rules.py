@@ -1,0 +1,133 @@
+"""`Auto`'s settings, and the passes of its step that join its parts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from .._base.options import AT_LEAST_ONE, DECAY, POSITIVE, check_fields
+from .._engine import TINY, Rule
+from ..directions import Adam, Direction, Soap
+from ..schedules import LinearDecay
+from ..step_sizes import Bettor, FirstGuess, StepSizeRule
+
+SETTLING = 3
+"""A tensor's unit is the least of this many first gradients, in case one of them is wild."""
+LEAST_SPIKE = 9
+"""Gradient number t is clipped to √max(t, this) times the recent root mean square."""
+MEMORY = 4
+"""That root mean square covers the last quarter of the run."""
+UNSET = 0.2
+"""The size that a loose number is taken to have if it starts at zero."""
+
+
+@dataclass(frozen=True)
+class AutoConfig:
+    """Everything that `Auto` leaves no option for. Each part can be swapped on its own.
+
+    Args:
+        matrices: the direction of tensors with two or more dimensions.
+        vectors: the direction of the others.
+        first_guess: gives each tensor its first step size.
+        step_size: corrects it as the run goes.
+        curve: the warm-up and the decay.
+        momentum: what is left of the momentum after a step.
+        nesterov: the newest gradient's extra share in the update.
+        average_memory: `averaged()` covers the last `1 / average_memory` of the run.
+        decay_epochs: with `epochs`, fresh matrices decay with a timescale of this many epochs.
+
+    >>> import coinstep, torch
+    >>> config = coinstep.AutoConfig(matrices=coinstep.directions.Soap(block_size=256))
+    >>> coinstep.Auto(torch.nn.Linear(2, 2).parameters(), config=config).config.momentum
+    0.8
+    """
+
+    matrices: Direction = Soap()  # noqa: RUF009  (frozen, as are the four below)
+    vectors: Direction = Adam()  # noqa: RUF009
+    first_guess: FirstGuess = FirstGuess()  # noqa: RUF009
+    step_size: StepSizeRule = Bettor()  # noqa: RUF009
+    curve: LinearDecay = LinearDecay()  # noqa: RUF009
+    momentum: float = 0.8
+    nesterov: float = 0.3
+    average_memory: float = 12.0
+    decay_epochs: float = 2.0
+
+    def __post_init__(self) -> None:
+        check_fields(self, momentum=DECAY, average_memory=AT_LEAST_ONE, decay_epochs=POSITIVE)
+
+
+SUMS = ("grad_squares", "displacement_squares", "grad_dot_displacement")
+
+
+def measure(ops: Any, x: Any) -> tuple[Any, Any, Any]:
+    back = x.start - x.weight
+    return x.grad * x.grad, back * back, x.grad * back
+
+
+def limit_gradient(ops: Any, x: Any, moving: Any) -> Any:
+    """Set `gain`, which clips the gradient and puts it in the tensor's unit; return its loudness.
+
+    A spike counts, but can't drown the averages. Each raises the limit, so that large gradients
+    which keep coming soon count in full.
+    """
+    square = ops.where(moving, x.grad_squares / x.size, 1.0)
+    least = ops.where(x.count > 1, ops.minimum(x.grad_unit, ops.sqrt(square)), ops.sqrt(square))
+    x.grad_unit = ops.where(moving & (x.count <= SETTLING), least, x.grad_unit)
+    relative = square / (x.grad_unit * x.grad_unit + TINY)
+    limit = ops.maximum(x.count, LEAST_SPIKE) * x.grad_mean_square
+    kept = ops.where(moving, ops.where(x.count > 1, ops.minimum(relative, limit), 1.0), 0.0)
+    newest = x.moving * MEMORY / (x.count + (MEMORY - 1))
+    x.grad_mean_square = ops.lerp(x.grad_mean_square, kept, newest)
+    x.gain = ops.sqrt(kept / square)
+    return ops.sqrt(kept / (x.grad_mean_square + TINY))
+
+
+@cache
+def choose_rates(step_size: StepSizeRule, curve: LinearDecay) -> Rule:
+    """The rule over each tensor's numbers. It returns the step size's share of its mean."""
+
+    def rule(ops: Any, x: Any, *, pace: Any, cap: Any, taken: Any, fading: Any) -> tuple[Any]:
+        # False also for a gradient that is not finite, since `pace` is then 0.
+        moving = pace * x.grad_squares > 0
+        x.moving = ops.where(moving, 1.0, 0.0)
+        x.count, x.last_moved = x.count + x.moving, ops.where(moving, taken, x.last_moved)
+        x.pace = x.moving * pace * curve.warm_up(ops, x.count)
+        loudness = limit_gradient(ops, x, moving)
+        norms = ops.sqrt(x.grad_squares) * ops.sqrt(x.displacement_squares)
+        betting = moving & (x.count > 1)
+        cosine = ops.where(betting, x.grad_dot_displacement / (norms + TINY), 0.0)
+        # Once the data comes round again, the coin rewards memorising it.
+        weight = ops.where(betting, x.pace / (1 + (fading * x.count) * (fading * x.count)), 0.0)
+        step_size.update(ops, x, cosine, loudness, weight)
+        x.step_size = ops.minimum(x.step_size, cap)
+        return (x.step_size * x.share,)
+
+    return rule
+
+
+def gather_momentum(ops: Any, x: Any, *, momentum: Any, nesterov: Any) -> None:
+    signal = ops.where(x.moving > 0, x.gain * x.grad, 0.0)
+    newest = x.moving * ops.maximum(1 / ops.maximum(x.count, 1.0), 1 - momentum)
+    x.momentum = ops.lerp(x.momentum, signal, newest)
+    x.signal, x.update = signal, x.moving * ops.lerp(x.momentum, signal, nesterov)
+
+
+def descend(ops: Any, x: Any, *, weight_decay: Any, forgetting: Any, memory: Any, cap: Any) -> None:
+    """`cap` is None for matrices, and `forgetting` for vectors."""
+    size = x.step_size * x.scale
+    if cap is not None:
+        own = ops.maximum(
+            ops.abs(x.weight), ops.where(ops.abs(x.start) > 0, ops.abs(x.start), UNSET)
+        )
+        relative = ops.minimum(own * (size / (x.reference + TINY)), cap)
+        size = ops.where(x.reference > 0, relative, size)
+    if weight_decay is not None:
+        x.weight = x.weight * (1 - x.pace * x.step_size * weight_decay)
+    elif forgetting is not None:
+        x.weight = x.weight * (1 - x.pace * (1 - x.trained) * forgetting)
+    # Rotating spreads an update to weights that have had no gradient, and those must stay.
+    x.weight = x.weight - x.pace * size * ops.where(ops.abs(x.momentum) > 0, x.update, 0.0)
+    # As a displacement, the average needs few digits.
+    newest = x.moving * memory / (ops.maximum(x.count, 1.0) + (memory - 1))
+    x.average = ops.lerp(x.average, x.weight - x.start, newest)

@@ -1,0 +1,75 @@
+"""A step size that is the wealth of a coin bettor (Orabona and Pál 2016, arXiv 1602.04128).
+
+The coin is Mechanic's (Cutkosky, Defazio and Mehta 2023, arXiv 2306.00144), for one tensor.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+from .._base.options import AT_LEAST_ONE, DECAY, POSITIVE, check_fields
+from .._engine import TINY
+
+
+class StepSizeRule(Protocol):
+    """A frozen set of settings."""
+
+    state: ClassVar[tuple[str, ...]]
+    """The numbers that it keeps for each tensor. They start at 0."""
+
+    def __hash__(self) -> int:
+        """Equal settings share a kernel."""
+
+    def update(self, ops: Any, x: Any, cosine: Any, loudness: Any, weight: Any) -> None:
+        """Change `x.step_size`, after the tensor's gradient number `x.count`.
+
+        Args:
+            cosine: between the gradient and W₀ − W. It is positive if the loss would fall, were
+                all the steps so far longer.
+            loudness: the gradient's norm, over the root mean square of the recent ones.
+            weight: how far to trust this step, from 0 to 1. At 0, nothing may change.
+        """
+
+
+@dataclass(frozen=True)
+class Bettor:
+    """With t the rounds played::
+
+        coin = loudness · cosine / √(average of cosine²)
+        S ← S · exp(coin · stake / (t + delay))
+
+    The coin is about 1 while the steps are clearly too short, and −1 while they are clearly too
+    long, however noisy each gradient is. So S can grow or fall as t to the power `stake`.
+
+    Args:
+        memory: the average covers the last `1 / memory` of the run.
+        streak_beta: what is left of the coin's running mean after a round.
+        kesten: whether t stands still during a winning streak, so that S grows exponentially from
+            a start that is far too low. Kesten (1958) slowed a step count so.
+        caution: how much faster t runs during a losing streak. The coin is short-sighted: it also
+            loses on a tensor that is only of use later.
+    """
+
+    state: ClassVar[tuple[str, ...]] = ("rounds", "cosine_mean_square", "streak")
+
+    stake: float = 1.6
+    delay: float = 16.0
+    memory: float = 8.0
+    streak_beta: float = 0.9
+    kesten: bool = True
+    caution: float = 4.0
+
+    def __post_init__(self) -> None:
+        check_fields(self, delay=POSITIVE, memory=AT_LEAST_ONE, streak_beta=DECAY)
+
+    def update(self, ops: Any, x: Any, cosine: Any, loudness: Any, weight: Any) -> None:
+        playing = ops.where(weight > 0, 1.0, 0.0)
+        newest = playing * self.memory / (ops.maximum(x.count - 2, 0.0) + self.memory)
+        x.cosine_mean_square = ops.lerp(x.cosine_mean_square, cosine * cosine, newest)
+        coin = loudness * cosine / ops.sqrt(x.cosine_mean_square + TINY)
+        x.streak = ops.lerp(x.streak, coin, playing * (1 - self.streak_beta))
+        sure = ops.minimum(ops.maximum(x.streak, 0.0), float(self.kesten))
+        losing = ops.minimum(x.streak, 0.0)
+        x.rounds = x.rounds + weight * (1 - sure * sure + self.caution * losing * losing)
+        x.step_size = x.step_size * ops.exp(weight * coin * self.stake / (x.rounds + self.delay))

@@ -1,0 +1,135 @@
+"""Each tensor's first step size, from a look at its weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._base.matrices import Matrices
+from .._base.options import POSITIVE, check_fields
+from .._engine import TINY, Scalar, move
+from .._engine.scalars import TensorOps
+
+SAMPLE = 128, 1024
+"""The most lines, and the most weights of each, that the test for training reads."""
+SIGNIFICANT = 8.0
+"""How many standard errors from a random draw trained weights must lie."""
+FEWEST_LINES, SHORTEST_LINE = 4, 32
+"""A smaller tensor may be trained and not show it, so it follows the majority of the weights."""
+BLANK = 1 / 30
+"""A matrix under this share of its usual size is as good as zero."""
+
+
+class Look(NamedTuple):
+    """What was seen of one tensor."""
+
+    shape: Matrices
+    is_matrix: bool
+    rms: Tensor
+    trained: Tensor
+
+
+class Guess(NamedTuple):
+    """Numbers for one tensor, each a 0-d tensor."""
+
+    step_size: Tensor
+    trained: Tensor
+    """1 if the weights hold what was learned before, else 0."""
+    reference: Tensor
+    """If above 0, each weight's step is multiplied by the weight's own size over this."""
+
+
+def looks_trained(matrix: Tensor) -> Tensor:
+    """Whether the lines overlap more, or the tails are heavier, than in a random draw."""
+    lines = (matrix if len(matrix) <= matrix.size(1) else matrix.T)[: SAMPLE[0], : SAMPLE[1]]
+    (count, length), mean = lines.shape, lines.float().mean()
+    # What is left of a constant is rounding error, which must not be magnified.
+    lines = lines.float() - mean
+    lines = lines / (lines.square().mean() + 1e-8 * mean * mean + TINY).sqrt()
+    # Of independent weights, the overlap is 1 ± 2 / count, and the excess kurtosis at most 0.
+    products = (lines @ lines.T).triu(1)
+    overlap = 2 * products.square().sum() / (max(count - 1, 1) * count * length)
+    kurtosis = lines.pow(4).mean() - 3
+    overlaps = overlap - 1 > 2 * SIGNIFICANT / count
+    return overlaps | (kurtosis > max(SIGNIFICANT * math.sqrt(24 / lines.numel()), 0.5))
+
+
+def look_at(weights: Tensor, shape: Matrices, is_matrix: bool) -> Look:
+    """`weights` are real, and whole. The first matrix of a stack stands for all."""
+    matrix = weights.reshape(shape)[0]
+    dtype = torch.promote_types(matrix.dtype, torch.float32)
+    rms = torch.linalg.vector_norm(matrix, dtype=dtype) / math.sqrt(matrix.numel())
+    return Look(shape, is_matrix, rms, looks_trained(matrix))
+
+
+@dataclass(frozen=True)
+class FirstGuess:
+    """A share of the weights' size, and a much smaller one if they are trained.
+
+    Args:
+        share: a fresh matrix's step size, over its size. That size is the geometric mean of its
+            root mean square and of 1/√(3·columns), which is that of torch's initialisation.
+        blank: the size of a matrix that starts at or near zero.
+        vector: the step size of biases and gains.
+        loose: in a model with no matrices, the step size of a short vector over its own size.
+        trained_width: a trained matrix starts lower by this over its shorter side, since a
+            whitened step changes a wide layer's output more.
+        trained_most: the most that this factor can be.
+        trained_vector: the same factor for vectors, and for matrices of very few lines.
+        short_run: a run of T steps, fewer than this, has little time to bet. It starts higher,
+        length_power: by `short_run` / T to this power.
+    """
+
+    share: float = 0.16
+    blank: float = 0.06
+    vector: float = 0.005
+    loose: float = 0.04
+    trained_width: float = 8.0
+    trained_most: float = 0.3
+    trained_vector: float = 0.1
+    short_run: int = 500
+    length_power: float = 0.4
+
+    def __post_init__(self) -> None:
+        check_fields(self, **dict.fromkeys(vars(self).keys() - {"length_power"}, POSITIVE))
+
+    def __call__(self, looks: Sequence[Look], alone: bool, steps: Scalar) -> list[Guess]:
+        """Guesses for tensors that join together, with `steps` left to run.
+
+        `alone` says that the model has no matrices.
+        """
+        if not looks:
+            return []
+        device = looks[0].rms.device
+        votes = torch.stack(
+            [(2.0 * x.trained - 1).to(device) * math.prod(x.shape) for x in looks]
+        ).sum()
+        haste = TensorOps.maximum(self.short_run / steps, 1.0) ** self.length_power
+        guesses = [self._guess(look, votes.to(look.rms.device) > 0, alone) for look in looks]
+        return [
+            guess._replace(step_size=move(haste, guess.step_size.device) * guess.step_size)
+            for guess in guesses
+        ]
+
+    def _guess(self, look: Look, mostly_trained: Tensor, alone: bool) -> Guess:
+        short, long = sorted(look.shape[1:])
+        rms, none = look.rms, torch.zeros_like(look.rms)
+        trained = look.trained
+        if short < FEWEST_LINES or long < SHORTEST_LINE:
+            trained = trained | mostly_trained
+        if look.is_matrix:
+            usual = 1 / math.sqrt(3 * look.shape.columns)
+            size = torch.where(rms < BLANK * min(usual, 0.1), self.blank, (rms * usual).sqrt())
+            fresh, reference = self.share * size, none
+        elif alone and long < SHORTEST_LINE:
+            fresh, reference = torch.where(rms > 0, self.loose * rms, self.vector), rms
+        else:
+            fresh, reference = none + self.vector, none
+        factor = min(self.trained_width / short, self.trained_most)
+        factor = factor if short >= FEWEST_LINES else self.trained_vector
+        return Guess(torch.where(trained, factor * fresh, fresh), trained.to(rms.dtype), reference)
