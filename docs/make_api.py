@@ -19,7 +19,7 @@ Written from the docstrings by `python docs/make_api.py`. The examples run as te
 def public_objects() -> dict[str, Any]:
     # Keras would otherwise look for TensorFlow, and torch is sure to be installed.
     os.environ.setdefault("KERAS_BACKEND", "torch")
-    from coinstep import keras, lab
+    from coinstep import directions, keras, lab, schedules, step_sizes
 
     found = {
         f"{module.__name__}.{name}": getattr(module, name)
@@ -27,7 +27,15 @@ def public_objects() -> dict[str, Any]:
         for name in module.__all__
         if callable(getattr(module, name))
     }
-    return found | {"coinstep.lab.Report": lab.Report}
+    parts = {
+        "directions.Soap": directions.Soap,
+        "directions.Adam": directions.Adam,
+        "step_sizes.FirstGuess": step_sizes.FirstGuess,
+        "step_sizes.Bettor": step_sizes.Bettor,
+        "schedules.LinearDecay": schedules.LinearDecay,
+        "lab.Report": lab.Report,
+    }
+    return found | {f"coinstep.{name}": part for name, part in parts.items()}
 
 
 def signature(name: str, function: Any) -> str:
