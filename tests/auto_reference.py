@@ -68,7 +68,7 @@ class Soap:
     def relative(self, side):
         return self.variances[side] / self.variances[side].mean() + 0.05
 
-    def __call__(self, grad, momentum, grad_mean_square):
+    def __call__(self, grad, momentum, grad_mean_square, count):
         side = 1 - bin(self.t).count("1") % 2
         t = self.t = self.t + 1
         p, q = self.bases
@@ -77,7 +77,7 @@ class Soap:
         seen = half / self.relative(1 - side) @ half.T
         self.factors[side] = (1 - weight) * self.factors[side] + weight * seen
 
-        squares, weight = (p.T @ grad @ q) ** 2, young(t, 0.997)
+        squares, weight = (p.T @ grad @ q) ** 2, young(count, 0.997)
         if self.squares is None:
             for each, lines in enumerate((squares, squares.T)):
                 seen = (lines / self.relative(1 - each)).mean(1)
@@ -136,7 +136,7 @@ class Track:
         self.size *= max(500 / steps_left, 1) ** 0.4
         self.trained, self.t, self.unit = trained, 0, math.inf
         self.momentum = self.squares = self.mean_square = self.update_square = 0
-        self.cosine_square = self.streak = self.rounds = 0
+        self.cosine_square = self.streak = self.rounds = self.swell = self.surge = 0
 
     def clipped(self, grad):
         if self.t <= 3:
@@ -154,22 +154,30 @@ class Track:
         coin = rms(grad) * cosine / math.sqrt(self.mean_square * self.cosine_square)
         self.streak += 0.1 * (coin - self.streak)
         self.rounds += weight * (1 - np.clip(self.streak, 0, 1) ** 2 + 4 * min(self.streak, 0) ** 2)
+        self.swell += 0.1 * (rms(grad) ** 2 / self.mean_square - self.swell)
+        if coin > 0 and self.swell > 1:
+            coin /= 4 * self.swell - 3
         self.size *= math.exp(1.6 * weight * coin / (self.rounds + 16))
 
     def direction(self, grad):
-        self.momentum += max(1 / self.t, 0.2) * (grad - self.momentum)
+        self.momentum += max(1 / self.t, 0.3) * (grad - self.momentum)
         ahead = 0.7 * self.momentum + 0.3 * grad
         if not self.is_matrix:
             self.squares += young(self.t, 0.997) * (grad**2 - self.squares)
             return ahead / np.sqrt(self.squares)
         pairs = zip(self.soaps, grad.reshape(self.shape), ahead.reshape(self.shape), strict=True)
-        u = np.stack([soap(g, m, self.mean_square) for soap, g, m in pairs]).reshape(grad.shape)
+        u = np.stack([soap(g, m, self.mean_square, self.t) for soap, g, m in pairs]).reshape(
+            grad.shape
+        )
         self.update_square += 2 / (self.t + 1) * (rms(u) ** 2 - self.update_square)
         return (self.momentum != 0) * u / (4 * max(math.sqrt(self.update_square), rms(u) / 3))
 
     def step(self, grad, gamma, weight_decay, epoch, cap):
         self.t += 1
         gamma, grad = gamma * min(self.t / 5, 1), self.clipped(grad)
+        self.surge += 0.25 * ((rms(grad) ** 2 > 4 * self.mean_square) - self.surge)
+        if self.surge > 0.75 and self.t > 20:
+            self.t, self.rounds = 20, min(self.rounds, 20)
         if self.t > 1:
             self.bet(grad, gamma / (1 + (self.t / epoch) ** 2))
         size = self.size = min(self.size, cap)

@@ -1,5 +1,6 @@
 """What each rank does in the distributed tests. Every scenario returns whole tensors."""
 
+import os
 import sys
 import traceback
 from datetime import timedelta
@@ -14,7 +15,7 @@ from table import TABLE
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
@@ -162,13 +163,100 @@ def early_ddp(row, folder):
     return False
 
 
+def refused(run):
+    """Gives the error's message in a list, where the optimizer refuses flattened weights."""
+
+    def scenario(row, folder):
+        try:
+            return run(row, folder)
+        except RuntimeError as error:
+            if "flattened" in str(error):
+                return ["FSDP2" in str(error)]
+            raise
+
+    return scenario
+
+
+def under_fsdp1(row, folder, **options):
+    def start():
+        model = FullyShardedDataParallel(build(), device_id=torch.device("cpu"), **options)
+        return model, for_flat_shards(row)(model.parameters())
+
+    def finish(model, optimizer):
+        train(model, optimizer, range(HALF, STEPS), share=my_share())
+        with FullyShardedDataParallel.summon_full_params(model):
+            return whole_copies(model.parameters())
+
+    model, optimizer = start()
+    train(model, optimizer, range(HALF), share=my_share())
+    states = model.state_dict(), FullyShardedDataParallel.optim_state_dict(model, optimizer)
+    saved = [through_file(states)]
+    dist.broadcast_object_list(saved)
+    unbroken = finish(model, optimizer)
+    model, optimizer = start()
+    model.load_state_dict(saved[0][0])
+    local = FullyShardedDataParallel.optim_state_dict_to_load(model, optimizer, saved[0][1])
+    optimizer.load_state_dict(local)
+    return unbroken, finish(model, optimizer)
+
+
+def for_flat_shards(row):
+    """COCOB can't see whether flattened weights are fresh."""
+    return partial(row, wealth=1) if row.name == "COCOB" else row
+
+
+def under_deepspeed(row, folder, stage):
+    os.environ.update(LOCAL_RANK=str(dist.get_rank()), DS_ACCELERATOR="cpu")
+    os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()))
+    import deepspeed
+
+    # It would compile a faster all-reduce, which takes a minute. Without it, gloo's is used.
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
+
+    def start():
+        model = build(torch.float32)
+        config = {"train_micro_batch_size_per_gpu": 6, "zero_allow_untested_optimizer": True}
+        config["zero_optimization"] = {"stage": stage, "reduce_bucket_size": 1000}
+        config["zero_optimization"] |= {"allgather_bucket_size": 1000}
+        config["gradient_clipping"] = 0.0
+        optimizer = for_flat_shards(row)(two_groups(model, row))
+        return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0], optimizer
+
+    def go(engine, steps):
+        for step in steps:
+            x = noise((12, 6), step)[my_share()]
+            engine.backward((engine(x) - x.sum(1, keepdim=True).sin()).square().mean())
+            engine.step()
+        with deepspeed.zero.GatheredParameters(list(engine.parameters())):
+            return whole_copies(engine.parameters())
+
+    engine, optimizer = start()
+    go(engine, range(HALF))
+    engine.save_checkpoint(path := folder / f"deepspeed-{stage}-{row.name}")
+    unbroken = go(engine, range(HALF, STEPS))
+    counts = {float(s[key]) for s in optimizer.state.values() for key in s.keys() & {"taken", "k"}}
+    assert counts <= {STEPS}, counts
+    (engine := start()[0]).load_checkpoint(path)
+    return unbroken, go(engine, range(HALF, STEPS))
+
+
+def two_groups(model, row):
+    matrices, vectors = ([p for p in model.parameters() if p.ndim == n] for n in (2, 1))
+    return [{"params": matrices}, {"params": vectors, "lr": row.lr / 2}]
+
+
+fsdp1 = refused(under_fsdp1)
+fsdp1_with_views = refused(partial(under_fsdp1, use_orig_params=True))
+deepspeed_2, deepspeed_3 = (refused(partial(under_deepspeed, stage=stage)) for stage in (2, 3))
+
+
 def main():
     folder, rank, ranks, *names = sys.argv[1:]
     folder, rank, ranks = Path(folder), int(rank), int(ranks)
     torch.set_num_threads(1)
     store = dist.FileStore(str(folder / f"store{ranks}"), ranks)
     dist.init_process_group(
-        "gloo", store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=200)
+        "gloo", store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=90)
     )
     results = {}
     for name in names:

@@ -84,9 +84,9 @@ def test_scalars_kept_in_tensors_give_the_same_run(row, executor, as_accelerator
 def test_the_guards_warning_arrives_without_waiting_for_the_device(as_accelerator):
     as_accelerator()
     optimizer = coinstep.COCOB(weights(), executor="torch")
-    descend(optimizer, 1), descend(optimizer, 1, scale=math.nan)
+    descend(optimizer, 1)
     with pytest.warns(UserWarning, match="skipped a step"):
-        descend(optimizer, 16)
+        descend(optimizer, 1, scale=math.nan)
 
 
 def test_auto_refuses_a_cuda_graph_before_any_write(monkeypatch):

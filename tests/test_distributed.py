@@ -13,6 +13,7 @@ from table import FREE, TABLE, over
 from torch.testing import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+FLATTENED = ["fsdp1", "fsdp1_with_views", "deepspeed_2", "deepspeed_3"]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
@@ -52,6 +53,7 @@ def two(folder):
         "bad_batch",
         "early_ddp",
         "wide",
+        *FLATTENED,
     )
 
 
@@ -110,6 +112,26 @@ def test_zero_redundancy_resumes_bit_equal(row, two):
     # Each rank's optimizer sees only its own parameters, and KT finds a step size for those.
     if row.name != "KT":
         assert_alike(row, unbroken, alone(row))
+
+
+@over(TABLE)
+@pytest.mark.parametrize("scenario", FLATTENED)
+def test_flattened_weights_train_and_resume_or_are_refused(row, scenario, two):
+    if row.name in ("Auto", "Muon"):
+        assert two(scenario, row) == [True]
+        return
+    unbroken, resumed = two(scenario, row)
+    assert_equal(resumed, unbroken)
+    make = ranks.for_flat_shards(row)
+    if "fsdp1" in scenario:
+        assert_close(unbroken, alone(make))
+    # Each of DeepSpeed's flat tensors finds a step size of its own, as under prodigyopt.
+    elif row.name not in ("KT", "Prodigy"):
+        model = build(torch.float32)
+        expected = train(model, make(ranks.two_groups(model, row)), range(STEPS))
+        assert_close(unbroken, expected, rtol=1e-4, atol=1e-4)
+    else:
+        assert not any(map(torch.equal, unbroken, build(torch.float32).parameters()))
 
 
 @over([row for row in TABLE if row.name == "AdamW"])

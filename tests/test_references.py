@@ -70,7 +70,13 @@ def test_cocob_keeps_four_tensors_and_starts_with_nothing_bet():
 def test_cocobs_lr_multiplies_its_moves(executor):
     grads = [0.3, 0.1, -0.2, 0.4, 0.5] * 5
     full, part = (
-        feed(coinstep.COCOB([one_weight()], lr, executor=executor), grads) for lr in (1, 0.25)
+        feed(
+            coinstep.COCOB(
+                [{"params": [one_weight()], "lr": lr}, {"params": []}], executor=executor
+            ),
+            grads,
+        )
+        for lr in (1, 0.25)
     )
     assert part - 1 == pytest.approx(0.25 * (full - 1), rel=1e-4)
 
@@ -136,7 +142,10 @@ def test_prodigy_matches_prodigyopt(options, executor):
         lambda params: prodigyopt.Prodigy(params, **options),
     )
     group = theirs.param_groups[0]
-    assert float(mine.param_groups[0]["d"]) == pytest.approx(group["d"], rel=1e-5)
+    assert mine.param_groups[0].keys() == group.keys()
+    for key in "d", "d_max", "d_numerator", "d_denom", "d_hat", "k":
+        assert mine.param_groups[0][key] == pytest.approx(group[key], rel=1e-4)
+        assert type(mine.param_groups[0][key]) is type(group[key])
     assert mine.step_sizes() == pytest.approx([group["d"] * group["lr"]], rel=1e-5)
 
 

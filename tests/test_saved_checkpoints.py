@@ -19,6 +19,23 @@ FOLDER = Path(__file__).parent / "checkpoints"
 ROWS = {row.name: row for row in TABLE}
 
 
+GUARD = ["peak", "recent", "taken", "skipped"]
+FORMAT_1 = {
+    "COCOB": [*GUARD, "reach"],
+    "KT": [*GUARD, "growth", "rounds", "reach"],
+    "Prodigy": [*GUARD, "d", "d_max", "d_numerator", "k"],
+    "ScheduleFreeAdamW": ["k", "lr_max", "weight_sum"],
+}
+
+
+def named(state, name):
+    """A saved state, with the numbers of format 1's vectors under their names."""
+    state = dict(state)
+    for key in state.keys() & {"shared", "group"}:
+        state.update(zip(FORMAT_1[name], state.pop(key), strict=True))
+    return state
+
+
 def test_every_optimizer_has_one_in_the_current_format():
     assert {path.stem for path in (FOLDER / str(FORMAT)).iterdir()} == ROWS.keys()
 
@@ -35,7 +52,11 @@ def test_it_opens_whole_and_goes_on_as_it_did(path):
         optimizer = ROWS[path.stem](params)
         optimizer.load_state_dict(saved["optimizer"])
         state = optimizer.state_dict()["state"]
-        assert_close(state, saved["optimizer"]["state"], rtol=0, atol=0, check_device=False)
+        for key, held in saved["optimizer"]["state"].items():
+            wanted = named(held, path.stem)
+            assert_close(
+                {k: state[key][k] for k in wanted}, wanted, rtol=0, atol=0, check_device=False
+            )
         # Another machine may round a product or a sum the other way.
         tolerance = 2e-3 if params[0].dtype == torch.float32 else 2e-2
         assert_close(descend(optimizer, 2, start=9), saved["later"], rtol=tolerance, atol=tolerance)

@@ -136,6 +136,11 @@ ABLATIONS = {
     "betting": (variant(step_size=Bettor(stake=0)), "siren", "ratings", "logistic"),
     "Kesten's clock": (variant(step_size=Bettor(kesten=False)), "huge_batch", "new_labels"),
     "a faster clock while losing": (variant(step_size=Bettor(caution=0)), "ratings", "skipgram"),
+    "doubting wins while gradients swell": (
+        variant(step_size=Bettor(suspicion=0)),
+        *("gan_digits", "gru", "two_regressions"),
+    ),
+    "noticing a new task": (variant(renewed_count=math.inf), "new_targets", "new_labels"),
     "a higher start in short runs": (
         variant(first_guess=FirstGuess(length_power=0)),
         *("huge_batch", "short_run"),

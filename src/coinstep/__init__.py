@@ -15,7 +15,7 @@ from .optimizers.kt import KT
 from .optimizers.muon import Muon
 from .optimizers.prodigy import Prodigy
 from .optimizers.rmsprop import RMSprop
-from .optimizers.schedule_free import ScheduleFreeAdamW
+from .optimizers.schedule_free import AdamWScheduleFree, ScheduleFreeAdamW
 from .optimizers.sgd import SGD
 from .schedules import CosineDecay, Scheduler
 
@@ -29,6 +29,7 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "AdamWScheduleFree",
     "Auto",
     "AutoConfig",
     "Contender",

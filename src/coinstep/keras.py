@@ -4,9 +4,7 @@ Import this module before `keras.saving.load_model`, so that Keras knows these c
 """
 
 import dataclasses
-import math
-import warnings
-from numbers import Real
+from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,20 +14,26 @@ except ModuleNotFoundError as error:
     if error.name == "keras":
         error.msg = "coinstep.keras needs Keras 3: pip install 'coinstep[keras]'"
     raise
+import numpy as np
+import torch
 from keras import ops
 
 from ._base import guard
-from ._base.free import SUSPICIOUS_LR
-from ._base.options import NON_NEGATIVE, optional
+from ._base.options import NON_NEGATIVE, POSITIVE, optional
 from ._engine import TINY
 from .optimizers.cocob import STATE, cocob
 from .schedules import CosineDecay
+from .step_sizes.first_guess import FirstGuess, look_at_param
 
 __all__ = ["COCOB", "Schedule"]
 
-_CONFIG_VERSION = 1
-# Saved models hold these numbers in this order.
-_LEDGER = ("peak", "recent", "taken", "skipped", "reach")
+_CONFIG_VERSION = 2
+# Saved models hold these numbers in this order, and then each variable's initial wealth.
+# Version 1 has only the first five.
+_LEDGER = (
+    *("peak", "recent", "taken", "skipped", "reach"),
+    *("skipped_in_a_row", "spikes", "boost", "peak_lr"),
+)
 # Keras computes in float32, and JAX and Apple's GPUs have nothing wider.
 _FLOAT32_ROUNDING = 1e-6
 
@@ -40,7 +44,7 @@ class Schedule(keras.optimizers.schedules.LearningRateSchedule):
 
     Args:
         curve: the curve, over the steps that Keras counts, which are batches.
-        peak: the rate at the curve's peak. Leave it at 1 for `COCOB`.
+        peak: the rate at the curve's peak.
 
     Example:
         >>> schedule = Schedule(CosineDecay(100), peak=0.01)
@@ -74,10 +78,11 @@ class COCOB(keras.optimizers.Optimizer):
     """`coinstep.COCOB` for Keras: the same rule, and the same guard against bad batches.
 
     Args:
-        learning_rate: a multiplier on the moves, or a `Schedule`. It is not a rate to tune.
-        alpha: holds the bets down for about this many steps. The first move is 1 / `alpha`.
+        learning_rate: a number or a schedule. Only its ratios over time count.
+        alpha: holds the bets down for about this many steps. The first move is `wealth / alpha`.
         eps: the least that a weight's largest gradient is taken to be.
         weight_decay: adds this multiple of the weight to its gradient.
+        wealth: each weight's initial wealth. By default 1, and less for variables that are trained.
         **kwargs: the options of every Keras optimizer, such as `clipnorm` and `use_ema`.
 
     Example:
@@ -95,37 +100,58 @@ class COCOB(keras.optimizers.Optimizer):
         alpha: float = 100.0,
         eps: float = 1e-8,
         weight_decay: float | None = None,
+        *,
+        wealth: float | None = None,
         **kwargs: Any,
     ) -> None:
+        optional(POSITIVE)("wealth", wealth)
         NON_NEGATIVE("alpha", alpha)
         NON_NEGATIVE("eps", eps)
         optional(NON_NEGATIVE)("weight_decay", weight_decay)
         if not callable(learning_rate):
             NON_NEGATIVE("learning_rate", learning_rate)
             learning_rate = float(learning_rate)
-        peak = getattr(learning_rate, "peak", learning_rate)
-        if isinstance(peak, Real) and 0 < float(peak) < SUSPICIOUS_LR:
-            warnings.warn(
-                f"COCOB finds its own step size, and a learning_rate of {peak:g} only multiplies "
-                "it, so training will be slow. Leave it at 1",
-                stacklevel=2,
-            )
         super().__init__(learning_rate=learning_rate, weight_decay=weight_decay, **kwargs)
-        self.alpha, self.eps = float(alpha), float(eps)
+        self.alpha, self.eps, self.wealth = float(alpha), float(eps), wealth
 
     @property
     def skipped_steps(self) -> int:
-        """How many steps were voided for a gradient that was not finite or far too large."""
+        """How many steps were skipped for a gradient that was not finite."""
         return int(self._read_ledger().skipped) if self.built else 0
 
     def build(self, variables: list[Any]) -> None:
         if self.built:
             return
         super().build(variables)
+        numbers = [guard.START.get(name, 0.0) for name in _LEDGER]
+        start = np.array([*numbers, *self._initial_wealths(variables)], "float32")
         self._ledger = self.add_variable(
-            (len(_LEDGER),), dtype="float32", aggregation="only_first_replica", name="ledger"
+            start.shape,
+            initializer=lambda shape, dtype: ops.convert_to_tensor(start),
+            dtype="float32",
+            aggregation="only_first_replica",
+            name="ledger",
         )
         self._games = [[self._add_state(v, name) for name in STATE] for v in variables]
+
+    def load_own_variables(self, store: Any) -> None:
+        store = dict(store.items())
+        for place, variable in enumerate(self.variables if self.built else ()):
+            if variable is self._ledger and np.shape(store.get(str(place))) == (5,):
+                # Version 1 took the rate's peak and every initial wealth as 1.
+                added = [0.0, 0.0, *[1.0] * (variable.shape[0] - 7)]
+                store[str(place)] = np.append(store[str(place)], added)
+        super().load_own_variables(store)
+
+    def _initial_wealths(self, variables: list[Any]) -> list[float]:
+        if self.wealth:
+            return [self.wealth] * len(variables)
+        with _eagerly():
+            arrays = [ops.convert_to_numpy(ops.cast(v, "float32")) for v in variables]
+        # Keras keeps the outputs in the last dimension, and torch in the first.
+        tensors = [torch.tensor(np.moveaxis(a, -1, 0) if a.ndim else a) for a in arrays]
+        looks = [look_at_param(tensor, {"stacked": False}) for tensor in tensors]
+        return [float(discount) for discount in FirstGuess().discounts(looks)]
 
     def _add_state(self, variable: Any, name: str) -> Any:
         if keras.backend.standardize_dtype(variable.dtype) in ("float32", "float64"):
@@ -134,57 +160,62 @@ class COCOB(keras.optimizers.Optimizer):
         return self.add_variable(variable.shape, dtype="float32")
 
     def _read_ledger(self) -> SimpleNamespace:
-        numbers = ops.unstack(ops.convert_to_tensor(self._ledger))
+        numbers = ops.unstack(ops.convert_to_tensor(self._ledger)[: len(_LEDGER)])
         return SimpleNamespace(**dict(zip(_LEDGER, numbers, strict=True)))
 
     def _apply_weight_decay(self, variables: list[Any]) -> None:
         """The rule does the decay. Keras's own would scale it by a rate, and here that is 1."""
 
     def _backend_update_step(self, grads: list[Any], variables: list[Any], rate: Any) -> None:
-        """Judge the whole gradient, and pass a rate of 0 to `update_step` if the step is void."""
+        """Judge the whole gradient, and pass the verdict to `update_step` in the rate's place."""
         grads, shared = [_dense(grad) for grad in grads], self._read_ledger()
         rate = ops.convert_to_tensor(rate)
         norm = ops.sqrt(sum(ops.sum(ops.square(ops.cast(grad, "float32"))) for grad in grads))
         shared.reach = ops.maximum(shared.reach, ops.where(shared.peak > 0, 0.0, _reach(variables)))
         norm = ops.where(rate > 0, _over_replicas(norm), 0.0)
-        false_start = guard.is_false_start(shared, norm)
-        sound = guard.screen(ops, shared, ops.where(false_start, math.inf, norm))
-        for name in ("peak", "recent", "taken"):
-            setattr(shared, name, ops.where(false_start, 0.0, getattr(shared, name)))
-        self._ledger.assign(ops.stack([getattr(shared, name) for name in _LEDGER]))
-        super()._backend_update_step(grads, variables, ops.where(sound, rate, 0.0))
+        verdict = guard.judge(ops, shared, norm)
+        guard.record(ops, shared, norm, verdict)
+        named = getattr(self._learning_rate, "peak", 0.0)
+        shared.peak_lr = ops.maximum(ops.maximum(shared.peak_lr, rate), named)
+        numbers = ops.stack([getattr(shared, name) for name in _LEDGER])
+        wealths = ops.convert_to_tensor(self._ledger)[len(_LEDGER) :]
+        self._ledger.assign(ops.concatenate([numbers, wealths]))
+        # A compiled step can't raise. A lasting NaN gets through, and shows in the loss.
+        moving = verdict.accepted | (shared.skipped_in_a_row >= guard.PATIENCE)
+        rate = ops.where(moving, rate / (shared.peak_lr + TINY), 0.0)
+        step = ops.stack([rate, verdict.clip * verdict.boost, verdict.eps_scale(ops)])
+        super()._backend_update_step(grads, variables, step)
 
-    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
-        game = self._games[self._get_variable_index(variable)]
+    def update_step(self, gradient: Any, variable: Any, step: Any) -> None:
+        game = self._games[index := self._get_variable_index(variable)]
         targets = dict(zip(("weight", *STATE), (variable, *game), strict=True))
-        dtype, shared = game[0].dtype, self._read_ledger()
+        dtype, ledger = game[0].dtype, ops.convert_to_tensor(self._ledger)
+        rate, gain, eps_scale = ops.unstack(ops.cast(step, dtype))
         old = {name: ops.cast(target, dtype) for name, target in targets.items()}
-        x = SimpleNamespace(grad=ops.cast(gradient, dtype), **old)
+        wealth = ops.cast(ledger[len(_LEDGER) + index], dtype)
+        x = SimpleNamespace(grad=ops.cast(gradient, dtype), initial_wealth=wealth, **old)
         decays = self.weight_decay and self._use_weight_decay(variable)
         cocob(
             ops,
             x,
-            lr=ops.cast(learning_rate, dtype),
+            lr=rate,
             alpha=self.alpha,
-            eps=ops.cast(self.eps * guard.eps_scale(ops, shared.peak) + TINY, dtype),
+            eps=self.eps * eps_scale + TINY,
             weight_decay=self.weight_decay if decays else None,
-            reach=ops.cast(shared.reach, dtype),
+            gain=gain,
+            reach=ops.cast(ledger[_LEDGER.index("reach")], dtype),
         )
-        # After a false start no step counts as taken, and the games begin again.
-        old |= {name: ops.where(shared.taken > 0, old[name], 0.0) for name in STATE}
         for name, target in targets.items():
-            self.assign(target, ops.where(learning_rate > 0, getattr(x, name), old[name]))
+            self.assign(target, ops.where(rate > 0, getattr(x, name), old[name]))
 
     def get_config(self) -> dict[str, Any]:
         own = {"version": _CONFIG_VERSION, "alpha": self.alpha, "eps": self.eps}
+        own["wealth"] = self.wealth
         return super().get_config() | own
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "COCOB":
-        # A saved rate may have been lowered by a callback, which is no cause for a warning.
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "COCOB finds its own step size")
-            return super().from_config(_readable(config), custom_objects)
+        return super().from_config(_readable(config), custom_objects)
 
 
 def _readable(config: dict[str, Any]) -> dict[str, Any]:
@@ -203,6 +234,15 @@ def _reach(variables: list[Any]) -> Any:
     return ops.max(
         ops.stack([ops.max(ops.abs(ops.cast(v, "float32")), initial=1) for v in variables])
     )
+
+
+def _eagerly() -> AbstractContextManager[Any]:
+    """TensorFlow builds an optimizer while it traces the step, when variables have no values."""
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        return tf.init_scope()
+    return nullcontext()
 
 
 def _dense(gradient: Any) -> Any:

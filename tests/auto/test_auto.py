@@ -16,6 +16,7 @@ from problem import (
     distance,
     noise,
     params_of,
+    target,
     through_file,
     weights,
 )
@@ -181,16 +182,18 @@ def test_a_tensor_trains_the_same_alone_in_a_stack_or_beside_others():
     assert_close(together, apart)
 
 
-def test_gradients_that_come_and_go_change_nothing_for_a_tensor_and_leave_no_memory_behind():
+def test_a_tensor_that_seldom_has_a_gradient_learns_as_it_would_alone_and_takes_no_more_memory():
     together, apart = (weights([(6, 5)] * 4, torch.float64) for _ in range(2))
     optimizers = [coinstep.Auto(together), *(coinstep.Auto([param]) for param in apart)]
-    for step in range(30):
+    for step in range(600):
         for n, pair in enumerate(zip(together, apart, strict=True)):
             for param in pair:
-                param.grad = None if (step * step + n) % 3 == 1 else noise((6, 5), step).double()
+                bowl = param.detach() - target(param) + 0.3 * noise((6, 5), step)
+                param.grad = None if step % (1 + 3 * n) else bowl * noise((5,), n).exp()
         for optimizer in optimizers:
             optimizer.step()
-    assert_close(together, apart)
+    assert_close(together[0], apart[0])
+    assert distance(together[1:]) < 1.3 * distance(apart[1:])
     bases = [state["row_basis"].untyped_storage() for state in optimizers[0].state.values()]
     assert sum({held.data_ptr(): held.nbytes() for held in bases}.values()) == 4 * 6 * 6 * 8
 

@@ -63,7 +63,7 @@ def test_every_kind_of_tensor(shapes, executor):
     assert_same_run(doubles(*SHAPES[shapes]), 14, executor, total_steps=40)
 
 
-@pytest.mark.filterwarnings("ignore:Auto skipped")
+@pytest.mark.filterwarnings("ignore:Auto (skipped|limited)")
 @pytest.mark.parametrize(
     "setting",
     [
@@ -74,8 +74,9 @@ def test_every_kind_of_tensor(shapes, executor):
         {"total_steps": 90, "lr": lambda step: 0.9 ** min(step, 5)},
         {"total_steps": 90, "joins": {0: 30}},
         {"scale": {0: 1e4, 20: 1e4, 30: math.nan, 40: 1e-5}},
+        {"scale": dict.fromkeys(range(50, 80), 300)},
     ],
-    ids=["open", "decay", "epochs", "cap", "scheduler", "late", "spikes"],
+    ids=["open", "decay", "epochs", "cap", "scheduler", "late", "spikes", "new task"],
 )
 def test_every_option_and_event(setting):
     assert_same_run(doubles((6, 5), (5,)), 80, **setting)

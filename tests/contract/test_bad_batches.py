@@ -1,46 +1,29 @@
 import math
 import warnings
+from functools import partial
 
+import prodigyopt
 import pytest
 import torch
-from problem import DEVICE, assert_equal, fit, loss_of, network, noise
+from problem import DEVICE, assert_equal, copies, fit, loss_of, lower_rate, network, noise, weights
 from table import FREE, over
 from torch import nn
 
 import coinstep
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+SPIKES = pytest.mark.filterwarnings("ignore:.*limited the influence")
 
 
-CLIPPING = [row for row in FREE if row.name == "Auto"]
-SKIPPING = [row for row in FREE if row not in CLIPPING]
+@pytest.fixture(autouse=True)
+def ordinary_training_is_silent(request):
+    marked = request.node.get_closest_marker("filterwarnings")
+    with warnings.catch_warnings(action=None if marked else "error", category=UserWarning):
+        yield
 
 
 @over(FREE)
 @pytest.mark.parametrize(("when", "scale"), [(0, math.nan), (60, math.nan), (60, math.inf)])
 def test_a_batch_that_is_not_finite_is_as_if_it_never_came(make, when, scale):
-    assert_skipped_with_one_warning(make, when, scale)
-
-
-@over(SKIPPING)
-@pytest.mark.parametrize("when", [3, 60])
-def test_a_spike_is_as_if_it_never_came(make, when):
-    assert_skipped_with_one_warning(make, when, 1e4)
-
-
-@over(CLIPPING)
-@pytest.mark.parametrize(("when", "steps"), [(0, 1), (1, 1), (3, 1), (60, 1), (3, 197)])
-def test_a_spike_or_a_change_of_scale_does_no_lasting_harm(make, when, steps):
-    model, control = network(), network()
-    optimizer = make(model.parameters(), total_steps=200)
-    fit(model, optimizer, when)
-    fit(model, optimizer, steps, start=when, scale=1e4)
-    loss = fit(model, optimizer, 200 - when - steps, start=when + steps)
-    assert loss < 1.5 * fit(control, make(control.parameters(), total_steps=200), 200)
-    assert optimizer.skipped_steps == 0
-
-
-def assert_skipped_with_one_warning(make, when, scale):
     model, control = network(), network()
     optimizer = make(model.parameters())
     fit(model, optimizer, when)
@@ -53,34 +36,112 @@ def assert_skipped_with_one_warning(make, when, scale):
     assert_equal(model.state_dict(), control.state_dict())
 
 
-@over(SKIPPING)
-def test_a_wild_first_batch_does_not_spoil_the_run(make):
-    model, control = network(), network()
-    optimizer = make(model.parameters())
-    with pytest.warns(UserWarning, match="skipped a step"):  # noqa: PT031
-        fit(model, optimizer, 1, scale=1e4)
-        control.load_state_dict(model.state_dict())
-        loss = fit(model, optimizer, 150, start=1)
-    # The wild step has moved the weights, and the next one is given up to find that out.
-    assert loss == pytest.approx(fit(control, make(control.parameters()), 149, start=2), rel=1e-3)
+@over(FREE)
+@pytest.mark.parametrize(("when", "steps"), [(0, 1), (1, 1), (3, 1), (60, 1), (3, 197)])
+def test_a_spike_or_a_change_of_scale_does_no_lasting_harm(row, when, steps):
+    def run(scale):
+        optimizer = row((model := network()).parameters())
+        fit(model, optimizer, when)
+        fit(model, optimizer, steps, start=when, scale=scale)
+        fit(model, optimizer, 200 - when - steps, start=when + steps)
+        assert optimizer.skipped_steps == 0
+        return fit(model, optimizer, 60, start=200, scale=scale if steps > 1 else 1, decay=True)
+
+    with pytest.warns(UserWarning, match="limited the influence") as caught:
+        loss = run(1e4)
+    assert len(caught) == 1
+    assert loss < max(2 * run(1), 0.002 * loss_of(network(), 10**6))
 
 
-@over(SKIPPING)
-def test_a_lasting_change_of_scale_gets_through(make):
+@over([row for row in FREE if row.name != "Auto"])
+@SPIKES
+def test_a_first_spike_counts_as_twice_the_second_gradient(row, make):
+    def run(first):
+        optimizer = make(params := weights(dtype=torch.float64))
+        for step, size in enumerate([first, *[1] * 20]):
+            for param in params:
+                param.grad = size * noise(param.shape, max(step, 1), param.dtype)
+            optimizer.step()
+        return params
+
+    # Prodigy's estimate of d sits out the step that finds the spike.
+    tolerance = 1e-3 if row.name == "Prodigy" else 1e-5
+    torch.testing.assert_close(run(1e4), run(2), rtol=0, atol=tolerance)
+
+
+def two_tasks(optimizer_of, loss_weights):
+    """The loss of the task with the larger weight, over its loss before training."""
+
+    def error(model, step, task):
+        x = noise((32, 8), step)
+        return (model(x) - (x @ noise((8, 4), 999) / 3).tanh()).chunk(2, 1)[task].square().mean()
+
+    optimizer = optimizer_of((model := network()).parameters())
+    for step in range(300):
+        lower_rate(optimizer, 300 - step)
+        optimizer.zero_grad()
+        (loss_weights[step % 2] * error(model, step, step % 2)).backward()
+        optimizer.step()
+    assert getattr(optimizer, "skipped_steps", 0) == 0
+    large = loss_weights.index(max(loss_weights))
+    return (error(model, 10**6, large) / error(network(), 10**6, large)).item()
+
+
+@over(FREE)
+@SPIKES
+@pytest.mark.parametrize("loss_weights", [(1e3, 1), (1, 1e3), (1e6, 1), (1, 1e6)], ids=str)
+def test_two_losses_in_turn_are_learned_from(row, loss_weights):
+    adam = two_tasks(lambda params: torch.optim.Adam(params, 1e-2), loss_weights)
+    assert two_tasks(row, loss_weights) < (0.15 if row.name == "KT" else 3 * adam)
+
+
+@over(FREE)
+@SPIKES
+def test_a_rare_class_with_a_large_weight_is_learned_from(row):
+    peer = prodigyopt.Prodigy if row.name == "Prodigy" else partial(torch.optim.Adam, lr=1e-2)
+    assert area_under_the_curve(row) > area_under_the_curve(peer) - 0.04
+
+
+def area_under_the_curve(optimizer_of):
+    optimizer = optimizer_of((model := network()).parameters())
+    shift = 2.0 * (torch.arange(8, device=DEVICE) < 3)
+    for step in range(1500):
+        lower_rate(optimizer, 1500 - step)
+        rare = step % 50 == 49
+        logits = model(
+            noise((32, 8), step) + rare * shift * (torch.arange(32) < 1)[:, None].to(DEVICE)
+        )
+        common, first = nn.functional.softplus(logits[1:, 0]), logits[0, 0]
+        optimizer.zero_grad()
+        (common.sum() + rare * 1600 * nn.functional.softplus(-first)).div(32).backward()
+        optimizer.step()
+    positive, negative = (model(noise((500, 8), -1 - n) + n * shift)[:, :1] for n in (1, 0))
+    return (positive > negative.T).float().mean()
+
+
+@over(FREE)
+@pytest.mark.filterwarnings("ignore:.*skipped a step")
+@pytest.mark.parametrize(("named", "name"), [(True, "'2.weight'"), (False, "2 of group 0")])
+def test_a_nan_on_every_step_is_an_error_that_names_the_parameter(row, named, name):
     model = network()
-    optimizer = make(model.parameters())
-    start = fit(model, optimizer, 3)
-    with pytest.warns(UserWarning, match="skipped a step"):
-        assert fit(model, optimizer, 200, scale=1e4) < 0.5 * start
-    assert optimizer.skipped_steps <= 3
+    optimizer = row(model.named_parameters() if named else model.parameters())
+    fit(model, optimizer, 5)
+    before = copies(model.parameters())
+    with model[2].weight.register_hook(lambda grad: grad * math.nan):
+        fit(model, optimizer, 40)
+        with pytest.raises(FloatingPointError, match=rf"in a row.*{name}, of shape \(4, 16\)"):
+            fit(model, optimizer, 60)
+    assert_equal(list(model.parameters()), before)
+    start = loss_of(model, 10**6)
+    assert fit(model, optimizer, 60) < start
 
 
 @over(FREE)
 @pytest.mark.parametrize("scale", [1e-6, 1e6])
 def test_the_scale_of_the_loss_does_not_matter(make, scale):
     model, control = network(), network()
-    expected = fit(control, make(control.parameters()), 100)
-    assert fit(model, make(model.parameters()), 100, scale=scale) == pytest.approx(
+    expected = fit(control, make(control.parameters()), 100, decay=True)
+    assert fit(model, make(model.parameters()), 100, scale=scale, decay=True) == pytest.approx(
         expected, rel=0.1
     )
 
@@ -136,10 +197,43 @@ def test_no_blow_up(row, setting):
     assert losses[-50:].mean() < 0.1 * losses[0]
 
 
-@over([row for row in FREE if row.name != "Auto"])
+@over([row for row in FREE if row.name == "Prodigy"])
 def test_an_adam_sized_rate_gets_one_warning_and_a_scheduler_none(row):
     with pytest.warns(UserWarning, match="lr=0.0001 only multiplies") as caught:
         fit(model := network(), row(model.parameters(), lr=1e-4), 3)
     assert [warning.filename.rpartition("/")[2] for warning in caught] == ["table.py"]
     with warnings.catch_warnings(action="error"):
         losses_over(row, 5, lambda _: 1e-4)
+
+
+def set_by_constructor(row, params, peak):
+    optimizer = row(params, lr=peak)
+    return optimizer, torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 40).step
+
+
+def set_by_scheduler(row, params, peak):
+    options = {"total_steps": 41, "cycle_momentum": False}
+    optimizer = row(params)
+    return optimizer, torch.optim.lr_scheduler.OneCycleLR(optimizer, peak, **options).step
+
+
+def set_in_a_loop(row, params, peak):
+    optimizer = row([{"params": [param]} for param in params])
+    for number, group in enumerate(optimizer.param_groups):
+        group["lr"] = peak / (1 + number)
+    return optimizer, lambda: lower_rate(optimizer, 20)
+
+
+@over([row for row in FREE if row.name != "Prodigy"])
+@pytest.mark.parametrize("host", [set_by_constructor, set_by_scheduler, set_in_a_loop])
+@pytest.mark.parametrize("peak", [3e-4, 30.0])
+def test_any_rate_learns_as_a_peak_of_one_does(row, host, peak):
+    def run(peak):
+        model = network(torch.float64)
+        optimizer, advance = host(row, model.parameters(), peak)
+        for step in range(40):
+            fit(model, optimizer, 1, start=step)
+            advance()
+        return model.state_dict()
+
+    torch.testing.assert_close(run(peak), run(1.0), rtol=0, atol=1e-5)

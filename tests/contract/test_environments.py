@@ -31,12 +31,18 @@ def test_a_cache_shared_by_racing_processes_and_then_damaged(tmp_path):
     env = {"COINSTEP_CACHE_DIR": str(tmp_path / "cache"), "PATH": "", "CC": "/none"}
     racing = [python(TRAIN, **env) for _ in range(2)]
     assert [outcome(process) for process in racing] == [("numba", 0)] * 2
-    compiled = list(tmp_path.glob("cache/__pycache__/*.nb?"))
+    compiled = list(tmp_path.glob("cache/*/__pycache__/*.nb?"))
     assert compiled
     for path in compiled:
-        path.write_bytes(path.read_bytes()[:40])
+        # Damage in the middle leaves a file readable, and its machine code wrong.
+        data = path.read_bytes()
+        path.write_bytes(
+            data[:40] if path.suffix == ".nbi" else data[:600] + bytes(900) + data[1500:]
+        )
+        if path.suffix == ".nbi" and "drive" not in path.name:
+            path.write_bytes(data)
     assert outcome(python(TRAIN, **env)) == ("numba", 1)
-    for path in tmp_path.glob("cache/*.py"):
+    for path in tmp_path.glob("cache/*/*.py"):
         path.write_text("raise SystemExit(3)")
     assert outcome(python(TRAIN, **env)) == ("numba", 0)
 
@@ -80,3 +86,48 @@ FORK = """
 @pytest.mark.parametrize("layer", ["default", "workqueue"])
 def test_a_forked_child_and_two_threads_after_a_parallel_step(layer):
     assert finish(python(FORK, NUMBA_THREADING_LAYER=layer))[0].strip() == "True"
+
+
+HALVES = """
+    import torch, coinstep
+    weight = torch.ones(1000, dtype=torch.float16, requires_grad=True)
+    weight.grad = torch.ones_like(weight)
+    coinstep.SGD([weight], lr=0.25).step()
+    print(weight.eq(0.75).all().item())
+"""
+
+
+@pytest.mark.parametrize("env", [{"NUMBA_CPU_NAME": "generic"}, {"NUMBA_ENABLE_AVX": "0"}], ids=str)
+def test_float16_trains_whatever_processor_numba_compiles_for(env):
+    assert finish(python(HALVES, **env))[0].strip() == "True"
+
+
+NO_PRIVATE_NAMES = """
+    import torch, torch._dynamo
+    from torch._C._dynamo import guards
+    from problem import assert_equal, descend, weights
+
+    gone = {
+        guards: ["TensorGuards"],
+        torch: ["_disable_dynamo", *(name for name in dir(torch) if name.startswith("_foreach"))],
+        torch._C: ["_DisableAutocast", "_disabled_torch_function_impl"],
+        torch._utils: ["_flatten_dense_tensors", "_unflatten_dense_tensors"],
+        torch.autograd: ["_profiler_enabled"],
+    }
+    theirs = descend(torch.optim.AdamW(weights(), amsgrad=True), 3)
+    for module, names in gone.items():
+        for name in names:
+            delattr(module, name)
+    import coinstep
+    from table import TABLE
+
+    mine = descend(coinstep.AdamW(weights(), amsgrad=True, executor="torch"), 3)
+    torch.testing.assert_close(mine, theirs)
+    for row in TABLE:
+        both = [row(weights(dtype=torch.float64), executor=e) for e in ("auto", "torch")]
+        torch.testing.assert_close(*(descend(each, 3) for each in both), rtol=1e-3, atol=1e-3)
+"""
+
+
+def test_it_trains_alike_when_torch_has_dropped_its_private_names():
+    finish(python(NO_PRIVATE_NAMES))

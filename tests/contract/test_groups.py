@@ -1,13 +1,26 @@
 import math
+import random
 
 import pytest
 import torch
-from problem import assert_equal, copies, descend, distance, params_of, target, weights
+from problem import (
+    assert_equal,
+    copies,
+    descend,
+    distance,
+    params_of,
+    set_grads,
+    target,
+    through_file,
+    weights,
+)
 from table import FREE, TABLE, over
 from torch import nn
 from torch.testing import assert_close
 
 import coinstep
+
+REPORTS = {"d", "d_max", "d_numerator", "d_denom", "d_hat", "k", "scheduled_lr", "step_size"}
 
 
 @over(TABLE)
@@ -95,7 +108,7 @@ def test_a_bad_option_is_named_with_its_range_and_value(row, name, value):
 @over(TABLE)
 def test_every_numeric_option_refuses_nan(row):
     defaults = row(weights()).defaults
-    for name in defaults.keys() - {"d", "k", "scheduled_lr", "step_size"}:
+    for name in defaults.keys() - REPORTS:
         if type(defaults[name]) in (int, float, tuple):
             value = (math.nan,) * len(defaults[name]) if type(defaults[name]) is tuple else math.nan
             with pytest.raises(ValueError, match=f"{name}.* must be .*nan"):
@@ -119,3 +132,70 @@ def test_options_of_the_whole_optimizer_are_refused_in_a_group():
         coinstep.Prodigy([{"params": weights()}, {"params": weights(), "d0": 1e-3}])
     with pytest.raises(ValueError, match="executor must be one of auto, torch, numba, triton"):
         coinstep.Adam(weights(), executor="cuda")
+
+
+MIXED = [(6, 5), (5,), (6, 5), (7, 3), (), (5,), (20_000,)]
+
+
+def train_some(optimizer, steps):
+    """On each step, a random half of the parameters have no gradient."""
+    params = params_of(optimizer)
+    for step in steps:
+        optimizer.zero_grad()
+        set_grads(random.Random(step).sample(params, 4), step)
+        idle = [param for param in params if param.grad is None]
+        before = copies(idle)
+        optimizer.step()
+        assert_equal(idle, before)
+    return params
+
+
+@over(TABLE)
+def test_a_different_set_of_gradients_on_each_step_learns_and_resumes(make):
+    optimizer = make(weights(MIXED))
+    resumed = make(copies(train_some(optimizer, range(12))))
+    resumed.load_state_dict(through_file(optimizer.state_dict()))
+    assert_equal(train_some(resumed, range(12, 20)), train_some(optimizer, range(12, 20)))
+    assert distance(train_some(optimizer, range(20, 200))) < 0.2 * distance(weights(MIXED))
+
+
+@over(TABLE)
+def test_a_different_set_of_gradients_on_each_step_takes_no_more_memory(row):
+    def bytes_held(optimizer):
+        held = [value for state in optimizer.state.values() for value in state.values()]
+        return sum({(s := t.untyped_storage()).data_ptr(): s.nbytes() for t in held}.values())
+
+    train_some(changing := row(weights(MIXED)), range(30))
+    descend(steady := row(weights(MIXED)), 3)
+    assert bytes_held(changing) <= bytes_held(steady)
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "RMSprop", "AdamW"])
+def test_drop_ins_follow_torch_when_gradients_come_and_go(name, executor):
+    options = {"lr": 0.01, **({"momentum": 0.9, "dampening": 0.5} if name == "SGD" else {})}
+    mine = getattr(coinstep, name)(weights(MIXED), executor=executor, **options)
+    theirs = getattr(torch.optim, name)(weights(MIXED), **options)
+    assert_close(train_some(mine, range(15)), train_some(theirs, range(15)))
+
+
+@over(TABLE)
+def test_rows_whose_gradient_is_always_zero_never_move(make):
+    optimizer = make(params := weights([(40, 30)]))
+    for step in range(30):
+        set_grads(params, step)
+        params[0].grad[3:] = 0
+        optimizer.step()
+    assert_equal(params[0].data[3:], weights([(40, 30)])[0].data[3:])
+    assert params[0][:3].ne(weights([(40, 30)])[0][:3]).all()
+
+
+@over(TABLE)
+def test_a_layer_that_is_unfrozen_late_learns_as_well_as_from_the_start(row):
+    def run(frozen_for):
+        optimizer = row(params := weights([(6, 5), (7, 4)]))
+        params[1].requires_grad_(False)
+        descend(optimizer, frozen_for, jitter=0.2)
+        params[1].requires_grad_(True)
+        return distance(descend(optimizer, 300, start=frozen_for, jitter=0.2)[1:])
+
+    assert run(100) < max(2 * run(0), 0.05 * distance(weights([(6, 5), (7, 4)])[1:]))

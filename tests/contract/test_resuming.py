@@ -1,7 +1,10 @@
 import copy
 import pickle
 import random
+import sys
 import time
+from contextlib import suppress
+from itertools import count
 
 import pytest
 import torch
@@ -9,12 +12,15 @@ from problem import (
     assert_equal,
     copies,
     descend,
+    distance,
     finish,
     params_of,
     python,
+    set_grads,
     through_file,
     weights,
 )
+from safetensors.torch import load, save
 from table import TABLE, over
 from torch.testing import assert_close
 
@@ -78,6 +84,68 @@ def test_saved_state_tensors_share_no_memory_with_each_other(row):
     descend(optimizer := row(weights([(6, 5), (6, 5), (5,)])), 3)
     held = [value for state in optimizer.state_dict()["state"].values() for value in state.values()]
     assert len({tensor.untyped_storage().data_ptr() for tensor in held}) == len(held)
+    named = {str(number): tensor.cpu() for number, tensor in enumerate(held)}
+    assert_equal(load(save(named)), named)
+
+
+@over(TABLE)
+@pytest.mark.parametrize("steps", [0, 7])
+def test_state_that_a_wrapper_added_is_kept(row, steps):
+    optimizer = row(params := weights())
+    for param in params:
+        optimizer.state[param].update(slow=param.detach().clone(), laps=3, log=[1.0])
+    resumed = row(copies(descend(optimizer, steps)))
+    resumed.load_state_dict(through_file(optimizer.state_dict()))
+    assert_equal(descend(resumed, 5), descend(optimizer, 5))
+    assert_equal(descend(row(weights()), 5) if not steps else params, params)
+    for state, start in zip(resumed.state.values(), weights(), strict=True):
+        assert_equal([state["slow"], state["laps"], state["log"]], [start.data, 3, [1.0]])
+
+
+def step_until(optimizer, calls):
+    """Interrupt a step at coinstep's call number `calls`. False if the step had fewer."""
+    counter = count()
+
+    def watch(frame, event, arg):
+        ours = frame.f_globals.get("__name__", "").startswith("coinstep.")
+        if ours and not frame.f_code.co_flags & 0x20 and next(counter) == calls:
+            raise KeyboardInterrupt
+
+    with suppress(KeyboardInterrupt):
+        sys.settrace(watch)
+        try:
+            optimizer.step()
+        finally:
+            sys.settrace(None)
+        return False
+    return True
+
+
+@over(TABLE)
+@pytest.mark.parametrize("before", [0, 3])
+def test_what_is_saved_after_an_interrupt_at_any_point_loads_and_trains(row, before):
+    descend(row(weights()), 4)
+    for calls in count(0, 11 if row.name == "Auto" else 3):
+        set_grads(descend(optimizer := row(weights()), before), before)
+        if not step_until(optimizer, calls):
+            break
+        resumed = row(params := copies(params_of(optimizer)))
+        resumed.load_state_dict(through_file(optimizer.state_dict()))
+        start = distance(params)
+        assert distance(descend(resumed, 6)) < start, calls
+    assert calls > 5
+
+
+@pytest.mark.parametrize("first", [40, None])
+def test_a_script_that_now_asks_for_more_steps_gets_them(first):
+    optimizer = coinstep.Auto(weights(), first)
+    if not first:
+        optimizer.finish(40)
+    params, saved = descend(optimizer, 40), optimizer.state_dict()
+    for asked, multiplier in (400, 1), (None, 1 / (24 if first else 40)):
+        resumed = coinstep.Auto(params, asked)
+        resumed.load_state_dict(saved)
+        assert resumed.multipliers() == pytest.approx([multiplier])
 
 
 @over(TABLE)

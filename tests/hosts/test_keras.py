@@ -105,11 +105,36 @@ def test_it_follows_the_torch_optimizer_through_bad_batches(scale, decay, wild):
             oracle.step()
             scheduler.step()
 
-    with pytest.warns(UserWarning, match="skipped a step"):
+    with pytest.warns(UserWarning, match="skipped a step|limited"):
         train()
-    assert optimizer.skipped_steps == oracle.skipped_steps == 3
+    assert optimizer.skipped_steps == oracle.skipped_steps == 2
     for weight, param in zip(weights, params, strict=True):
         np.testing.assert_allclose(weight.numpy(), param.detach(), rtol=1e-4, atol=1e-4)
+
+
+def test_any_rate_is_as_a_peak_of_one():
+    small, plain = compiled(COCOB(1e-3)), compiled(COCOB())
+    fit(small), fit(plain)
+    assert_same_weights(small, plain, atol=1e-6)
+
+
+def test_trained_weights_start_with_the_wealth_that_they_have_in_torch():
+    random = np.random.default_rng(0)
+    start = random.standard_t(3, (96, 64)).astype("float32")
+    weight, param = keras.Variable(start), torch.tensor(start.T.copy(), requires_grad=True)
+    apply_all(COCOB(), [weight], [[start]])
+    param.grad = param.detach().clone()
+    coinstep.COCOB([param], executor="torch").step()
+    np.testing.assert_allclose(weight.numpy(), param.detach().T, atol=1e-6)
+    assert np.abs(weight.numpy() - start).max() < 0.002
+
+
+def test_a_nan_on_every_step_shows_in_the_weights():
+    weight, optimizer = keras.Variable(1.0), COCOB()
+    apply_all(optimizer, [weight], [[np.nan]] * 49)
+    assert weight.numpy() == 1
+    apply_all(optimizer, [weight], [[np.nan]])
+    assert np.isnan(weight.numpy())
 
 
 def test_weights_can_be_excluded_from_the_decay():
@@ -208,11 +233,9 @@ def test_bad_options_are_named():
             COCOB(**{name: -1})
     with pytest.raises(TypeError, match="curve must be"):
         Schedule(lambda step: 1.0)
-    with pytest.warns(UserWarning, match="only multiplies"):
-        COCOB(1e-3)
 
 
 @pytest.mark.parametrize("thing", [COCOB, lambda: Schedule(CosineDecay(10))])
 def test_a_newer_config_is_refused(thing):
     with pytest.raises(ValueError, match="upgrade coinstep"):
-        thing().from_config(thing().get_config() | {"version": 2})
+        thing().from_config(thing().get_config() | {"version": 99})

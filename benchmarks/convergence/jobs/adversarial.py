@@ -42,6 +42,8 @@ def _gan(real: Tensor, latent: int, width: int, last: nn.Module, steps: int) -> 
 _GAN = {
     "recipes": (EXACT[0], {"beta1": 0.5, "beta2": 0.999, "weight_decay": 0.0}),
     "rate": 3e-3,
+    # A game is chaotic: runs differ by a factor of two or more from seed to seed.
+    "seeds": tuple(range(8)),
 }
 
 

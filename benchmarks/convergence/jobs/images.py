@@ -211,3 +211,42 @@ def few_clothes() -> Task:
         steps=500,
         batch_size=64,
     )
+
+
+class TwoTowers(nn.Module):
+    """Returns the InfoNCE loss of matching each image's top half to its bottom half."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.top, self.bottom = layers(392, 96, 96, 32), layers(392, 96, 96, 32)
+        self.log_scale = nn.Parameter(torch.tensor(2.66))
+
+    def forward(self, top: torch.Tensor, bottom: torch.Tensor) -> torch.Tensor:
+        pairs = F.normalize(self.top(top)) @ F.normalize(self.bottom(bottom)).T
+        return F.cross_entropy(self.log_scale.exp() * pairs, torch.arange(len(top)))
+
+
+@job("images", deep=True, unseen=True)
+def contrastive() -> Task:
+    """Two towers with a learned temperature, as in CLIP, on the halves of Fashion-MNIST."""
+    halves = corpora.clothes()[0].chunk(2, 1)
+    return Task(model=TwoTowers, **split(*halves, held_out=2560), steps=500, batch_size=128)
+
+
+@job("images", deep=True, unseen=True)
+def mixer() -> Task:
+    """A two-block MLP-Mixer on 7×7 patches of Fashion-MNIST."""
+
+    def model() -> nn.Module:
+        def block() -> list[nn.Module]:
+            across = nn.Conv1d(16, 32, 1), nn.GELU(), nn.Conv1d(32, 16, 1)
+            within = layers(40, 80, 40, activation=nn.GELU)
+            return [Residual(nn.LayerNorm(40), *across), Residual(nn.LayerNorm(40), within)]
+
+        head = nn.LayerNorm(40), nn.AvgPool2d((16, 1)), nn.Flatten(), nn.Linear(40, 10)
+        return nn.Sequential(nn.Linear(49, 40), *block(), *block(), *head)
+
+    images, labels = corpora.clothes()
+    patches = F.unfold(images.view(-1, 1, 28, 28), 7, stride=7).mT.contiguous()
+    data = split(patches, labels, held_out=3000)
+    return Task(model=model, **data, loss=F.cross_entropy, steps=400, batch_size=64)

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from .optimizer import Optimizer
+from .._engine import private
 
 
 class SpentGradient(Tensor):
     """Stands where a freed gradient was. With None there, clipping would silently do nothing."""
 
-    __torch_function__: Any = torch._C._disabled_torch_function_impl
+    __torch_function__: Any = private.no_torch_function
 
     def __new__(cls, param: Tensor) -> SpentGradient:
-        return Tensor._make_wrapper_subclass(
+        return private.wrapper_subclass(
             cls, param.shape, strides=param.stride(), dtype=param.dtype, device=param.device
         )
 
@@ -37,16 +37,19 @@ class SpentGradient(Tensor):
 class BackwardStepping:
     """The hooks that `step_in_backward` put on the parameters."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer = optimizer
+    def __init__(
+        self,
+        update: Callable[[int, Tensor], None],
+        end_step: Callable[[], None],
+        detach: Callable[[], None],
+    ) -> None:
+        self._update, self._end_step, self._detach = update, end_step, detach
         self._handles: list[Any] = []
         self._stepped: dict[Tensor, None] = {}
-        for index in range(len(optimizer.param_groups)):
-            self.watch(index)
 
-    def watch(self, index: int) -> None:
+    def watch(self, index: int, params: Sequence[Tensor]) -> None:
         # Loading a checkpoint replaces the group dicts, so a hook holds its group's index.
-        for param in self._optimizer.param_groups[index]["params"]:
+        for param in params:
             if param.requires_grad:
                 hook = partial(self._step, index)
                 self._handles.append(param.register_post_accumulate_grad_hook(hook))
@@ -61,7 +64,8 @@ class BackwardStepping:
         self.finish()
         for handle in self._handles:
             handle.remove()
-        self._optimizer._backward = None
+        self._handles, detach, self._detach = [], self._detach, lambda: None
+        detach()
 
     def __enter__(self) -> BackwardStepping:
         return self
@@ -74,7 +78,7 @@ class BackwardStepping:
         if param in self._stepped:
             # The gradients were cleared with no call of step(), so the last step is still open.
             self._stepped.clear()
-            self._optimizer._settle()
-        self._optimizer._apply([(self._optimizer.param_groups[index], [param])])
+            self._end_step()
+        self._update(index, param)
         param.grad = SpentGradient(param)
         self._stepped[param] = None

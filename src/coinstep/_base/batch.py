@@ -12,41 +12,92 @@ from torch import Tensor
 from .._engine import Rule, Scalar, Table, move
 from .options import Group
 from .sharding import add_over, is_sharded, local, placed_like, process_groups, sum_over
+from .state import Slot, StackedState
 
 
 class Batch:
     """The rules that it runs see `weight`, `grad` and the state tensors as attributes."""
 
     group: Group
+    params: list[Tensor]
+    """The members that take part in this step."""
     states: list[dict[str, Any]]
     lr: Scalar
+    plan: object
+    """The same for the batches that were sorted together."""
 
     def __init__(
-        self, params: list[Tensor], keys: tuple[str, ...], executor: str, *, fresh: bool
+        self,
+        members: list[Tensor],
+        keys: tuple[str, ...],
+        numbers: dict[str, Slot],
+        executor: str,
+        *,
+        fresh: bool,
+        keeps_idle: bool,
     ) -> None:
-        self.params, self.keys, self.executor = params, keys, executor
+        self.members, self.keys, self.executor = members, keys, executor
         self.fresh = fresh
         """Whether the state was made for this very step."""
-        self.device = params[0].device
-        self.peers = process_groups(params[0])
-        self._wrapped = is_sharded(params[0]) or params[0].is_complex()
+        self.idle: Sequence[int] = ()
+        """The `params` whose gradient is a stand-in, which must not be used."""
+        self.device = members[0].device
+        self.peers = process_groups(members[0])
+        self._wrapped = is_sharded(members[0]) or members[0].is_complex()
+        self._keeps_idle, self._number_slots = keeps_idle, numbers
+        self._numbers: StackedState | None = None
         self._names = ("weight", "grad", *keys)
         self._getters = [itemgetter(key) for key in keys]
         self._tables: dict[tuple[str, ...], Table] = {}
         self._columns: list[Sequence[Tensor]] = []
-        self._counted = False
+        self._counted, self._unseen = False, set(map(id, members))
         self._extra: Mapping[str, Sequence[Tensor]] | None = None
         self._per_tensor: Mapping[str, Tensor] | None = None
 
-    def open(self, group: Group, grads: list[Any], states: list[dict[str, Any]]) -> bool:
-        """Take this step's tensors. False if they no longer match what the batch was made for."""
+    def open(
+        self,
+        group: Group,
+        grads: list[Any],
+        states: Mapping[Tensor, dict[str, Any]],
+        active: list[int] | None,
+    ) -> bool:
+        """Take this step's tensors. False if they no longer match what the batch was made for.
+
+        There is a gradient for each member, or else for those that are `active`.
+        """
+        params, self.idle = self.members, ()
+        if active is not None and (self._keeps_idle or not self._tables):
+            stand_ins = [p.detach() if g is None else g for p, g in zip(params, grads, strict=True)]
+            if not self.open(group, stand_ins, states, None):
+                return False
+            if self._keeps_idle:
+                self.idle = [row for row, grad in enumerate(grads) if grad is None]
+                return True
+        if active is not None:
+            params, grads = [params[row] for row in active], [grads[row] for row in active]
+        held: list[Any] = list(map(states.get, params))
         try:
-            columns = [self.params, grads, *(list(map(get, states)) for get in self._getters)]
-        except KeyError:
+            columns = [params, grads, *(list(map(get, held)) for get in self._getters)]
+        except (KeyError, TypeError):
             return False
-        self.group, self.states, self._counted = group, states, False
+        if self._number_slots:
+            self._numbers = self._numbers or StackedState(held, self._number_slots, self.device)
+            if not self._numbers.holds(active[0] if active else 0, held[0]):
+                return False
+        self.group, self.params, self.states, self._counted = group, params, held, False
         self.lr = move(group["lr"], self.device)
-        return self._bind(columns)
+        return self._bind(columns, active)
+
+    def newcomers(self, accepted: Scalar) -> list[Tensor]:
+        """The `params` that may be taking their first step. After a load, that is all of them.
+
+        On an accelerator, nobody knows in time whether the step is `accepted`.
+        """
+        if not self._unseen or not (isinstance(accepted, Tensor) or accepted):
+            return []
+        found = [param for param in self.params if id(param) in self._unseen]
+        self._unseen.difference_update(map(id, found))
+        return found
 
     def column(self, name: str) -> Sequence[Tensor]:
         """This rank's part of each tensor in a column, complex ones as their real views."""
@@ -82,7 +133,7 @@ class Batch:
     def close(self) -> None:
         # Kernels write behind autograd's back, which would give wrong gradients with no error.
         torch.autograd.graph.increment_version(self.params)
-        self._columns, self.states = [], []
+        self._columns = []
         self.release()
 
     def release(self) -> None:
@@ -91,14 +142,17 @@ class Batch:
         for table in self._tables.values():
             table.release()
 
-    def _bind(self, columns: list[Any]) -> bool:
+    def _bind(self, columns: list[Any], active: list[int] | None) -> bool:
         if self._wrapped:
             columns[1] = list(map(placed_like, columns[1], self.params))
             columns = [list(map(_unwrap, column)) for column in columns]
         self._columns, self._extra = columns, None
         if table := self._tables.get(()):
-            return table.rebind(columns)
-        self._tables[()] = Table(dict(zip(self._names, columns, strict=True)), self.executor)
+            return table.rebind(columns, active)
+        numbers = self._numbers.tensors if self._numbers else {}
+        numbers = {key: vector[active] for key, vector in numbers.items()} if active else numbers
+        named = dict(zip(self._names, columns, strict=True))
+        self._tables[()] = Table(named, self.executor, numbers)
         return True
 
     def _table_with(

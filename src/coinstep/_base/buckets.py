@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from itertools import accumulate, chain, pairwise
-from operator import is_
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -40,9 +39,13 @@ def in_batches(params: Sequence[Tensor], rows: list[int]) -> list[list[int]]:
     return batches
 
 
+def number_slot(param: Tensor) -> Slot:
+    return Slot(widest_float(param.device), ())
+
+
 def number_slots(param: Tensor, names: Iterable[str]) -> dict[str, Slot]:
-    number, age = Slot(widest_float(param.device), ()), Slot(widest_float(param.device), (), _CPU)
-    return {name: age if name == AGE else number for name in names}
+    number = number_slot(param)
+    return {name: number._replace(device=_CPU) if name == AGE else number for name in names}
 
 
 def require_no_capture(name: str, batches: Sequence[Batch]) -> None:
@@ -63,13 +66,14 @@ class ParamBucket:
     def __init__(
         self,
         batches: Sequence[Batch],
+        states: Mapping[Tensor, dict[str, Any]],
         slots: dict[str, Slot],
         scratch: Iterable[str],
         sums: Sequence[str],
     ) -> None:
         self.batches, self.device = list(batches), batches[0].device
-        self.params = [param for batch in batches for param in batch.params]
-        self.states = self._states()
+        self.params = [param for batch in batches for param in batch.members]
+        self.states = [states[param] for param in self.params]
         self._state = StackedState(self.states, slots, self.device)
         self.ages = self._state.tensors[AGE].numpy()
         options: dict[str, Any] = {"dtype": widest_float(self.device), "device": self.device}
@@ -77,15 +81,20 @@ class ParamBucket:
             self.sums = torch.zeros(len(sums), len(self.params), **options)
             self.numbers = self._state.tensors | dict(zip(sums, self.sums, strict=True))
             self.numbers |= {name: torch.ones(len(self.params), **options) for name in scratch}
-        ends = accumulate((len(batch.params) for batch in batches), initial=0)
+        ends = accumulate((len(batch.members) for batch in batches), initial=0)
         self.spans = [slice(*pair) for pair in pairwise(ends)]
         """Where each batch lies in the vectors."""
+        self._starts = {batch: span.start for batch, span in zip(batches, self.spans, strict=True)}
         here = {name: [self.numbers[name]] for name in self.numbers if name != AGE}
         self._table = Table(here, batches[0].executor)
 
     def is_current(self, batches: Sequence[Batch]) -> bool:
-        same = len(batches) == len(self.batches) and all(map(is_, batches, self.batches))
-        return same and self._state.is_current(self._states())
+        """Whether it has these batches, with their state as it was. Others may be idle."""
+        starts = [self._starts.get(batch) for batch in batches]
+        return all(
+            start is not None and self._state.holds(start, batch.states[0])
+            for start, batch in zip(starts, batches, strict=True)
+        )
 
     def run(self, rule: Rule, /, **options: Any) -> list[Scalar]:
         """Apply `rule` to each tensor's numbers, and return the totals of its terms."""
@@ -97,6 +106,3 @@ class ParamBucket:
 
     def dissolve(self) -> None:
         self._state.dissolve()
-
-    def _states(self) -> list[dict[str, Any]]:
-        return list(chain.from_iterable(batch.states for batch in self.batches))

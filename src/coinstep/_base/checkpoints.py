@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from copy import deepcopy
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._engine import COUNTER
 from .options import Group
-from .state import check_shapes, converted
-
-if TYPE_CHECKING:
-    from .optimizer import Optimizer
+from .state import Slot, check_shapes, converted
+from .stateful import Stateful
 
 FORMAT_KEY, FORMAT = "coinstep_format", 2
 
-# Older releases of torch or coinstep did not save these, and they don't tell optimizers apart.
+# Older releases of torch did not save these, and they don't tell optimizers apart.
 _LATER_OPTIONS = {
     *("foreach", "fused", "capturable", "differentiable", "maximize", "decoupled_weight_decay"),
-    "epochs",
 }
 
 
 def read(
-    optimizer: Optimizer, saved: dict[str, Any]
+    optimizer: Stateful, saved: dict[str, Any]
 ) -> tuple[list[Group], dict[Tensor, dict[str, Any]]]:
     """The saved groups, and a copy of the saved state that fits this optimizer's weights."""
     version = saved.get(FORMAT_KEY, FORMAT)
@@ -53,7 +51,11 @@ def read(
         ]
         entries = [(param, entry) for param, entry in entries if entry]
         optimizer._adopt(group, entries)
-        missing = optimizer.defaults.keys() - group.keys() - _LATER_OPTIONS
+        missing = (
+            optimizer.defaults.keys()
+            - group.keys()
+            - {*_LATER_OPTIONS, *optimizer._optional_options}
+        )
         if missing:
             raise _foreign(optimizer, f"its groups lack the options {sorted(missing)}")
         group = {**{name: current[name] for name in optimizer.defaults}, **group}
@@ -68,9 +70,11 @@ def unshared(states: dict[Any, dict[str, Any]]) -> dict[Any, dict[str, Any]]:
     seen = set()
 
     def own(value: Any) -> Any:
-        if not isinstance(value, Tensor):
+        if not isinstance(value, Tensor) or value.layout != torch.strided:
             return value
-        shared = id(value) in seen or value._is_view()
+        # Only numbers and stacks are shared, and neither is sharded.
+        stacked = type(value) is Tensor and value.untyped_storage().nbytes() > value.nbytes
+        shared = id(value) in seen or stacked
         seen.add(id(value))
         return value.clone() if shared else value
 
@@ -90,23 +94,29 @@ def keep_tensor_options(old: list[Group], new: list[Group]) -> None:
 
 
 def _read_entry(
-    optimizer: Optimizer, group: Group, param: Tensor, entry: dict[str, Any]
+    optimizer: Stateful, group: Group, param: Tensor, entry: dict[str, Any]
 ) -> dict[str, Any]:
     optimizer._migrate(group, param, entry)
     slots = optimizer._slots(group, param)
-    spare = {COUNTER, *optimizer._optional_state}
-    if missing := slots.keys() - entry.keys() - spare:
+    # A wrapper may have kept its own keys there, even before the first step.
+    begun = entry.keys() & {COUNTER, *slots}
+    if begun and (missing := slots.keys() - entry.keys() - {COUNTER, *optimizer._optional_state}):
         raise _foreign(optimizer, f"its state lacks {sorted(missing)}")
-    if unknown := entry.keys() - slots.keys() - spare:
-        raise _foreign(optimizer, f"its state holds {sorted(unknown)}")
     check_shapes(entry, param, slots)
     return {
-        name: converted(value, param, slots[name])
-        if name in slots
-        else torch.as_tensor(value).clone()
+        name: converted(value, param, slots[name]) if name in slots else _kept(name, value, param)
         for name, value in entry.items()
     }
 
 
-def _foreign(optimizer: Optimizer, evidence: str) -> ValueError:
+def _kept(name: str, value: Any, param: Tensor) -> Any:
+    """A copy of state that is not in use, or not ours. As in torch, it joins the weights."""
+    if not isinstance(value, Tensor):
+        return deepcopy(value)
+    if value.shape == param.shape and name != COUNTER:
+        return converted(value, param, Slot(value.dtype))
+    return value.detach().to(value.device if name == COUNTER else param.device, copy=True)
+
+
+def _foreign(optimizer: Stateful, evidence: str) -> ValueError:
     return ValueError(f"this checkpoint is not from {type(optimizer).__name__}: {evidence}")

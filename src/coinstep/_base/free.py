@@ -5,17 +5,22 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Mapping
+from functools import reduce
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
-from .._engine import Mirror, Scalar, move
+from .._engine import TINY, Scalar, move
 from . import guard
-from .ledger import SHARED
-from .optimizer import Optimizer, ParamsT
-from .sharding import local
+from .batch import Batch
+from .migrations import name_shared_numbers
+from .optimizer import Optimizer
+from .options import Group
+from .sharding import add_over, is_flat_shard, local
 
-SUSPICIOUS_LR = 0.05
+PEAK_LR = {"peak_lr": 0.0}
+"""The number that an optimizer needs in its ledger to take only the ratios of `lr`."""
 
 
 def squares(ops: Any, x: Any) -> tuple[Any]:
@@ -28,83 +33,84 @@ class FreeOptimizer(Optimizer):
     needs_learning_rate = False
     _steps_in_backward = False
     _shared_start: ClassVar[Mapping[str, float]] = guard.START
-    _lasting: ClassVar[tuple[str, ...]] = ("skipped",)
-    """The numbers in the ledger that outlast a false start."""
-    _relative_lr: ClassVar[bool] = False
-    """Whether only the ratios of `lr` count."""
+    _format_1_numbers: ClassVar[tuple[str, ...]] = ()
+    """What followed the guard's numbers in format 1's vector."""
 
-    _warned = False
-
-    def __init__(
-        self, params: ParamsT, defaults: dict[str, Any], compact: bool, executor: str | None
-    ) -> None:
-        super().__init__(params, defaults, compact, executor)
-        lr = max(float(group["lr"]) for group in self.param_groups)
-        if not self._relative_lr and 0 < lr < SUSPICIOUS_LR:
-            warnings.warn(
-                f"{type(self).__name__} finds its own step size, and lr={lr:g} only multiplies "
-                "it, so training will be slow. Leave lr at 1",
-                stacklevel=3,
-            )
+    _warned: frozenset[str] = frozenset()
 
     @property
     def skipped_steps(self) -> int:
-        """How many steps were voided for a gradient that was not finite or far too large."""
-        return int(self._ledger().read().skipped)
+        """How many steps were skipped for a gradient that was not finite."""
+        return int(self._saved_numbers().skipped)
 
-    def _forget(self) -> None:
-        super()._forget()
-        self._screened, self._skipped = 0, Mirror()
+    def _migrate(self, group: Group, param: Tensor, state: dict[str, Any]) -> None:
+        name_shared_numbers(state, self._format_1_numbers, self._shared_start)
 
-    def _total(self, sums: list[list[Scalar]]) -> list[Scalar]:
+    def _relative_rates(self, ops: Any, shared: Any, device: torch.device) -> dict[int, Scalar]:
+        """Each group's `lr` over the peak, by the group's id. It notes the peak in `shared`.
+
+        The peak is the highest rate so far, or one that a scheduler has named ahead of a warm-up.
+        """
+        groups = self.param_groups
+        # DeepSpeed shows us one group at a time.
+        known = groups if groups is self._all_groups else [*groups, *self._all_groups]
+        rates = [g[key] for g in known for key in ("lr", "initial_lr", "max_lr") if key in g]
+        shared.peak_lr = reduce(ops.maximum, [move(r, device) for r in rates], shared.peak_lr)
+        return {id(g): move(g["lr"], device) / (shared.peak_lr + TINY) for g in groups}
+
+    def _total(self, batches: list[Batch], sums: list[list[Scalar]]) -> list[Scalar]:
         """Adds up each term over the batches, on the ledger's device."""
         if len(sums) == 1 and not isinstance(sums[0][0], Tensor):
-            return sums[0]
-        device = self._ledger().device
-        return [sum(move(part, device) for part in term) for term in zip(*sums, strict=True)]
+            totals = sums[0]
+        else:
+            device = self._ledger().device
+            totals = [sum(move(part, device) for part in term) for term in zip(*sums, strict=True)]
+        first = batches[0]
+        flat = is_flat_shard(first.params[0]) or first.group.get("fsdp_in_use")
+        if flat and not any(batch.peers for batch in batches):
+            return add_over([torch.distributed.group.WORLD], totals, self._ledger().device)
+        return totals
 
-    def _screen(self, ops: Any, shared: Any, norm: Scalar) -> Scalar:
-        """Whether to take this step. The caller writes `shared` back to the ledger."""
-        before, false_start = shared.skipped, guard.is_false_start(shared, norm)
-        # Starting over voids this step too, and it is counted in place of the wild one.
-        sound = guard.screen(ops, shared, ops.where(false_start, math.inf, norm))
-        self._screened += 1
-        # On an accelerator we can't look, so the first few steps go through the motions.
-        if self._screened <= 3 if isinstance(false_start, Tensor) else false_start:
-            self._start_over(ops, shared, false_start)
-        cause = f"not finite, or over {guard.SPIKE:g} times the others"
-        self._report(shared.skipped, before, cause)
-        return sound
+    def _judge(self, ops: Any, shared: Any, squared_norm: Scalar) -> guard.Verdict:
+        """Apply the guard to this step's gradients. The caller passes `shared` on to `_close`."""
+        norm = ops.sqrt(squared_norm)
+        verdict = guard.judge(ops, shared, norm)
+        guard.record(ops, shared, norm, verdict)
+        return verdict
 
-    def _start_over(self, ops: Any, shared: Any, condition: Scalar) -> None:
-        for group in self.param_groups:
-            for param in filter(self.state.get, group["params"]):
-                slots = self._slots(group, param)
-                held = {
-                    k: local(v)
-                    for k, v in self.state[param].items()
-                    if k in slots.keys() - {SHARED}
-                }
-                before = {name: tensor.clone() for name, tensor in held.items()}
-                for name, tensor in held.items():
-                    tensor.fill_(slots[name].fill)
-                self._start(group, param)
-                for name, tensor in held.items() if isinstance(condition, Tensor) else ():
-                    here = tensor.device == param.device and move(condition, param.device) > 0
-                    tensor.copy_(ops.where(here, tensor, before[name]))
-        for name in self._shared_start.keys() - self._lasting:
-            setattr(
-                shared, name, ops.where(condition, self._shared_start[name], getattr(shared, name))
+    def _close(self, shared: Any) -> Any:
+        """Write the ledger, and tell the user what the guard has met. Returns `recent()`."""
+        ledger = self._ledger()
+        ledger.write(shared)
+        seen = ledger.recent() if isinstance(shared.taken, Tensor) else shared
+        if seen.skipped_in_a_row >= guard.PATIENCE:
+            raise FloatingPointError(
+                f"{type(self).__name__} has skipped {seen.skipped_in_a_row:.0f} steps in a row, so "
+                f"nothing is being learned: {self._culprit()} is not finite, or too large to square"
             )
-
-    def _report(self, skipped: Scalar, before: Scalar, cause: str) -> None:
-        """Warn of the first step that is skipped. `before` is the count before this step."""
-        if self._warned:
-            return
-        if self._skipped.read(skipped) > (0 if isinstance(before, Tensor) else before):
-            self._warned = True
-            warnings.warn(
-                f"{type(self).__name__} skipped a step whose gradient was {cause}. It will skip "
-                "more such steps silently, and count them in optimizer.skipped_steps",
-                stacklevel=2,
+        if seen.skipped:
+            self._warn_once(
+                "skipped a step whose gradient was not finite. It will skip more such steps "
+                "silently, and count them in optimizer.skipped_steps"
             )
+        if seen.spikes:
+            self._warn_once(
+                f"limited the influence of a gradient over {guard.SPIKE:g} times the others. If "
+                "such gradients keep coming, they will soon count in full"
+            )
+        return seen
+
+    def _warn_once(self, news: str) -> None:
+        if news not in self._warned:
+            self._warned |= {news}
+            warnings.warn(f"{type(self).__name__} {news}", stacklevel=3)
+
+    def _culprit(self) -> str:
+        for number, group in enumerate(self.param_groups):
+            for place, param in enumerate(group["params"]):
+                grad = None if self._backward else local(param.grad)
+                if grad is not None and not grad.to_dense().norm().float().square() < math.inf:
+                    name = f"parameter {place} of group {number}"
+                    name = repr(group["param_names"][place]) if "param_names" in group else name
+                    return f"the gradient of {name}, of shape {tuple(param.shape)},"
+        return "a gradient that another rank holds, or that has been freed,"

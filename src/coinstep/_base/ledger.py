@@ -9,59 +9,54 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._engine import on_host, ops_for, widest_float
+from .._engine import Mirror, Scalar, on_host, ops_for, widest_float
 
-SHARED, GROUP = "shared", "group"
-"""The state keys of the model's ledger and of a group's."""
+States = Mapping[Tensor, dict[str, Any]]
 
 
-def as_vector(numbers: Mapping[str, float]) -> Tensor:
-    return torch.tensor([float(x) for x in numbers.values()], dtype=torch.float64, device="cpu")
+def saved_numbers(start: Mapping[str, float], params: Sequence[Tensor], states: States) -> Any:
+    """The numbers that these parameters' states hold, as floats. It waits for the device."""
+    held = next((states[p] for p in params if start.keys() <= states.get(p, {}).keys()), start)
+    return SimpleNamespace(**{name: float(held[name]) for name in start})
 
 
 class Ledger:
-    """Named numbers in one float64 vector, which every parameter's state refers to.
+    """Named numbers in one vector. Each parameter's state holds a 0-d view of each.
 
     Per-parameter state is the only place that sharded optimizers and distributed checkpoints
-    save reliably. With no `key`, the state holds each number under its own name. With one, it
-    holds the vector, and the order of the names is part of the checkpoint format.
+    save reliably.
     """
 
     def __init__(
-        self,
-        key: str | None,
-        start: Mapping[str, float],
-        params: Sequence[Tensor],
-        states: Mapping[Tensor, dict[str, Any]],
+        self, start: Mapping[str, float], params: Sequence[Tensor], states: States
     ) -> None:
         self.names = tuple(start)
-        self._key = key or self.names[0]
-        holders = [param for param in params if self._key in states.get(param, ())]
-        self._anchor = (holders or params)[0]
-        self.device = self._anchor.device
+        holders = [param for param in params if start.keys() <= states.get(param, {}).keys()]
+        self.anchor = (holders or params)[0]
+        self.device, dtype = self.anchor.device, widest_float(self.anchor.device)
         self.ops, self._on_host = ops_for(self.device), on_host(self.device)
+        held = states[holders[0]] if holders else start
         with torch.inference_mode(False):
-            saved = as_vector(start)
-            if holders:
-                held = states[holders[0]]
-                saved = held[key] if key else torch.stack([held[name] for name in self.names])
-            self.vector = saved.to(self.device, widest_float(self.device))
-            named = zip(self.names, self.vector, strict=True)
-            self.entries = {key: self.vector} if key else dict(named)
+            self.vector = torch.empty(len(start), dtype=dtype, device=self.device)
+            self.entries = dict(zip(self.names, self.vector, strict=True))
+        for name, entry in self.entries.items():
+            entry.copy_(held[name]) if torch.is_tensor(held[name]) else entry.fill_(held[name])
+        self._mirror = Mirror()
         for param in holders:
             states[param].update(self.entries)
 
-    def is_current(self, states: Mapping[Tensor, dict[str, Any]]) -> bool:
+    def is_current(self, states: States) -> bool:
         """False once the state has been replaced, cleared or left behind on another device."""
-        held = states.get(self._anchor, {}).get(self._key)
-        return held is self.entries[self._key] and self._anchor.device == self.device
+        held = states.get(self.anchor, {}).get(self.names[0])
+        return held is self.entries[self.names[0]] and self.anchor.device == self.device
 
     def read(self) -> Any:
         """The numbers as attributes: floats on the CPU, 0-d tensors on an accelerator."""
-        numbers = SimpleNamespace()
-        values = self.vector.tolist() if self._on_host else self.vector.clone().unbind()
-        vars(numbers).update(zip(self.names, values, strict=False))
-        return numbers
+        return self._named(self.vector.tolist() if self._on_host else self.vector.clone().unbind())
+
+    def recent(self) -> Any:
+        """The numbers as floats, with no waiting. On an accelerator they may be some steps old."""
+        return self._named(self._mirror.read(self.vector))
 
     def write(self, numbers: SimpleNamespace) -> None:
         values = [getattr(numbers, name) for name in self.names]
@@ -70,3 +65,14 @@ class Ledger:
         else:
             new = self.vector.new_full
             torch.stack([v if torch.is_tensor(v) else new((), v) for v in values], out=self.vector)
+
+    def _named(self, values: Sequence[Scalar]) -> SimpleNamespace:
+        numbers = SimpleNamespace()
+        vars(numbers).update(zip(self.names, values, strict=False))
+        return numbers
+
+
+def commit(ops: Any, numbers: SimpleNamespace, accepted: Scalar, **new: Scalar) -> None:
+    """Set these numbers if the step is accepted."""
+    for name, value in new.items():
+        setattr(numbers, name, ops.where(accepted, value, getattr(numbers, name)))

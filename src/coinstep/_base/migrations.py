@@ -2,21 +2,41 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
-from .ledger import SHARED
 from .state import Slot, check_shapes, complete
 
+SHARED, GROUP = "shared", "group"
+"""Format 1 held the model's numbers and a group's as vectors, under these keys."""
+_GUARD_1 = ("peak", "recent", "taken", "skipped")
 _AUTO_1_NUMBERS = (
-    *("peak", "recent", "taken", "skipped"),
+    *_GUARD_1,
     *("wealth", "reserve", "rounds", "unit", "inward", "swing", "typical"),
 )
 _AUTO_1_KEYS = {
     *(SHARED, "step", "momentum", "start", "mean_square", "peak", "stride", "age"),
     *(f"{s}_{part}" for s in ("left", "right") for part in ("covariance", "root", "steadiness")),
 }
+
+
+def name_numbers(state: dict[str, Any], key: str, names: tuple[str, ...]) -> bool:
+    """Give each number of a vector its own key. False if the state has no such vector."""
+    if getattr(state.get(key), "shape", None) != (len(names),):
+        return False
+    state.update(zip(names, state.pop(key).unbind(), strict=True))
+    return True
+
+
+def name_shared_numbers(
+    state: dict[str, Any], names: tuple[str, ...], start: Mapping[str, float]
+) -> None:
+    """`names` followed the guard's in format 1, where the peak of `lr` was always 1."""
+    if name_numbers(state, SHARED, (*_GUARD_1, *names)):
+        for name, number in start.items():
+            state.setdefault(name, float(state["taken"] > 0) if name == "peak_lr" else number)
 
 
 def auto_from_format_1(param: Tensor, state: dict[str, Any], slots: dict[str, Slot]) -> None:
@@ -31,8 +51,8 @@ def auto_from_format_1(param: Tensor, state: dict[str, Any], slots: dict[str, Sl
     old = dict(zip(_AUTO_1_NUMBERS, state[SHARED].tolist(), strict=True))
     steps, step_size = float(state["step"]), old["wealth"] * float(state.get("stride", 1))
     numbers = {
-        "taken": old["taken"],
-        "skipped": old["skipped"],
+        **{name: old[name] for name in _GUARD_1},
+        "boost": 1.0,
         "peak_lr": float(old["taken"] > 0),
         "step_size": step_size / 2 if steps else 0.0,
         "rounds": steps,

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,118 +13,171 @@ from torch import Tensor
 from .._engine import COUNTER
 from .batch import Batch
 from .options import Group
-from .sharding import process_groups
+from .sharding import is_flat_shard, process_groups
 from .sparse import SparseBatch
-from .state import check_shapes, check_trainable, complete
+from .state import check_shapes, check_trainable
+from .stateful import Stateful
 
-if TYPE_CHECKING:
-    from .optimizer import Optimizer
+_grad = attrgetter("grad")
 
 
 class _Entry(NamedTuple):
     batch: Batch
-    rows: list[int]
+    rows: list[int] | None
+    """Where its members lie among the parameters. None if it has them all, in order."""
     buffers: tuple[str, ...]
+
+
+class _Plan:
+    """The batches of some parameters of one group.
+
+    It covers all that have had a gradient, so that it outlasts the steps which some sit out.
+    """
+
+    def __init__(self, params: Sequence[Tensor], members: list[int], entries: list[_Entry]) -> None:
+        # Holding the parameters keeps their ids from being used again.
+        self.params, self.members, self.entries = list(params), members, entries
+        token = object()
+        for entry in entries:
+            entry.batch.plan = token
+        self._places = {
+            row: (number, place)
+            for number, entry in enumerate(entries)
+            for place, row in enumerate(entry.rows or members)
+        }
+
+    def open(
+        self, owner: Stateful, group: Group, grads: list[Any], present: list[int] | None
+    ) -> list[Batch] | None:
+        """The batches of the `present` rows, or of all. None if the plan no longer fits."""
+        if present == self.members or (present is None and len(grads) == len(self.members)):
+            chosen: Any = [(entry, None) for entry in self.entries]
+        else:
+            places = defaultdict(list)
+            for row in present or range(len(grads)):
+                if (found := self._places.get(row)) is None:
+                    return None
+                places[found[0]].append(found[1])
+            chosen = [(self.entries[n], sorted(places[n])) for n in sorted(places)]
+        for (batch, rows, buffers), active in chosen:
+            if owner._buffers(group, batch.members[0]) != buffers:
+                return None
+            if isinstance(batch, SparseBatch):
+                batch.rows_only = owner._ignores_zeros(group)
+            own = grads if rows is None else [grads[row] for row in rows]
+            if not batch.open(group, own, owner.state, active):
+                return None
+        return [entry.batch for entry, _ in chosen]
 
 
 class Planner:
     def __init__(self) -> None:
-        self._plans: dict[tuple[int, ...], list[_Entry]] = {}
+        self._plans: dict[tuple[int, ...], _Plan] = {}
         self._rows = 0
+        self._sparse: set[int] = set()
 
-    def open(
-        self, optimizer: Optimizer, work: Sequence[tuple[Group, Sequence[Tensor]]]
-    ) -> list[Batch]:
+    def open(self, owner: Stateful, work: Sequence[tuple[Group, Sequence[Tensor]]]) -> list[Batch]:
         """Batches of the parameters in `work` that have gradients. Raises before any write."""
-        opened, stale = [], []
+        opened: list[list[Batch]] = []
+        stale = []
         for group, params in work:
             # Rounding can leave a scheduler's last rate a hair below zero.
             if not isinstance(group["lr"], Tensor) and not group["lr"] > -1e-12:
-                optimizer._check_group(group)
-            grads = [param.grad for param in params]
+                owner._check_group(group)
+            grads, present = list(map(_grad, params)), None
             if type(None) in map(type, grads):
-                params = [p for p, grad in zip(params, grads, strict=True) if grad is not None]
-                grads = [grad for grad in grads if grad is not None]
-            if not params:
+                if is_flat_shard(params[0]):
+                    grads = list(map(_gradient_of_shard, params))
+                present = [row for row, grad in enumerate(grads) if grad is not None]
+            if not (params if present is None else present):
                 continue
             plan = self._plans.get(tuple(map(id, params)))
-            if plan is None or not _open(optimizer, plan, group, params, grads):
-                plan = []
-                stale.append((plan, group, params, grads))
-            opened.append(plan)
+            opened.append((plan and plan.open(owner, group, grads, present)) or [])
+            if not opened[-1]:
+                members = _members(owner, group, params, grads, plan)
+                stale.append((opened[-1], group, params, grads, present, members))
+        for _, group, params, _, _, members in stale:
+            _check(owner, group, [params[row] for row in members])
+        for batches, group, params, grads, present, members in stale:
+            plan = _Plan(params, members, self._sort(owner, group, params, grads, members))
+            batches += plan.open(owner, group, grads, present) or []
+            self._remember(owner, plan)
+        return [batch for batches in opened for batch in batches]
 
-        for _, group, params, _ in stale:
-            for param in params:
-                check_trainable(param)
-                # ZeroRedundancyOptimizer loads state without calling load_state_dict.
-                optimizer._migrate(group, param, optimizer.state.get(param, {}))
-                check_shapes(optimizer.state.get(param, {}), param, optimizer._slots(group, param))
-        for plan, group, params, grads in stale:
-            plan += _sort(optimizer, group, params)
-            _open(optimizer, plan, group, params, grads)
-            self._remember(optimizer, params, plan)
-        return [entry.batch for plan in opened for entry in plan]
+    def _sort(
+        self,
+        owner: Stateful,
+        group: Group,
+        params: Sequence[Tensor],
+        grads: list[Any],
+        members: list[int],
+    ) -> list[_Entry]:
+        kinds: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+        for row in members:
+            param, grad = params[row], grads[row]
+            slots, state = owner._slots(group, param), owner.state.get(param, {})
+            keys = tuple(key for key, slot in slots.items() if slot.shape is None or key == COUNTER)
+            fresh = any(key not in state for key in keys if key != COUNTER)
+            owner._complete_state(group, param)
+            if grad is not None:
+                dense = grad.layout == torch.strided
+                (self._sparse.discard if dense else self._sparse.add)(id(param))
+            numbers = tuple((key, slot) for key, slot in slots.items() if slot.in_rules)
+            alike = (param.device, param.dtype, type(param), process_groups(param))
+            kind = owner._kind(group, param)
+            kinds[keys, numbers, fresh, id(param) in self._sparse, alike, kind].append(row)
+        entries = []
+        for (keys, numbers, fresh, sparse, *_), rows in kinds.items():
+            for some in owner._split(group, params, rows):
+                batch = (SparseBatch if sparse else Batch)(
+                    [params[row] for row in some],
+                    keys,
+                    dict(numbers),
+                    owner.executor,
+                    fresh=fresh,
+                    keeps_idle=owner._keeps_idle,
+                )
+                in_order = some == list(range(len(params)))
+                buffers = owner._buffers(group, params[some[0]])
+                entries.append(_Entry(batch, None if in_order else some, buffers))
+        return entries
 
-    def _remember(self, optimizer: Optimizer, params: Sequence[Tensor], plan: list[_Entry]) -> None:
-        key = tuple(map(id, params))
-        self._rows -= len(params) if self._plans.pop(key, None) else 0
-        if any(entry.batch.fresh for entry in plan):
-            return
-        # Which gradients are None may differ on every step, so the plans must not pile up.
-        if self._rows > 4 * len(optimizer.state) + 64:
-            self._plans, self._rows = {}, 0
+    def _remember(self, owner: Stateful, plan: _Plan) -> None:
+        key = tuple(map(id, plan.params))
+        self._rows += 0 if key in self._plans else len(key)
+        # Callers that keep replacing parameters must not pile up plans.
+        known = max(sum(len(group["params"]) for group in owner.param_groups), len(owner.state))
+        if self._rows > 3 * known + 8:
+            self._plans, self._rows = {}, len(key)
         self._plans[key] = plan
-        self._rows += len(params)
+        if any(entry.batch.fresh for entry in plan.entries):
+            # It has served its one step, and only its members are of use to the next plan.
+            self._plans[key] = _Plan(plan.params, plan.members, [])
 
 
-def _open(
-    optimizer: Optimizer,
-    plan: list[_Entry],
-    group: Group,
-    params: Sequence[Tensor],
-    grads: list[Any],
-) -> bool:
-    states = [state or {} for state in map(optimizer.state.get, params)]
-    for batch, rows, buffers in plan:
-        if optimizer._buffers(group, batch.params[0]) != buffers:
-            return False
-        if isinstance(batch, SparseBatch):
-            batch.rows_only = optimizer._ignores_zeros(group)
-        if len(plan) == 1 and rows == list(range(len(rows))):
-            return batch.open(group, grads, states)
-        if not batch.open(group, [grads[i] for i in rows], [states[i] for i in rows]):
-            return False
-    return True
+def _gradient_of_shard(param: Tensor) -> Tensor | None:
+    """FSDP1 gives an empty shard no gradient, but every rank must join in the step's sums."""
+    empty = param.requires_grad and not param.numel()
+    return param.detach() if empty and param.grad is None else param.grad
 
 
-def _sort(optimizer: Optimizer, group: Group, params: Sequence[Any]) -> list[_Entry]:
-    kinds: dict[tuple[Any, ...], list[int]] = defaultdict(list)
-    for row, param in enumerate(params):
-        slots, state = optimizer._slots(group, param), optimizer.state.get(param, {})
-        keys = tuple(name for name, slot in slots.items() if slot.shape is None or name == COUNTER)
-        fresh = any(key not in state for key in keys if key != COUNTER)
-        complete_state(optimizer, group, param)
-        sparse = param.grad.layout != torch.strided
-        alike = (param.device, param.dtype, type(param), process_groups(param))
-        kinds[keys, fresh, sparse, alike, optimizer._kind(group, param)].append(row)
-    plan = []
-    for (keys, fresh, sparse, *_), rows in kinds.items():
-        for some in optimizer._split(group, params, rows):
-            members, kind = [params[row] for row in some], SparseBatch if sparse else Batch
-            batch = kind(members, keys, optimizer.executor, fresh=fresh)
-            plan.append(_Entry(batch, some, optimizer._buffers(group, members[0])))
-    return plan
+def _members(
+    owner: Stateful, group: Group, params: Sequence[Tensor], grads: list[Any], old: _Plan | None
+) -> list[int]:
+    """Idle parameters join by their state where they count, so that a resumed run plans alike."""
+    before = set(old.members if old else ())
+
+    def stays(row: int) -> bool:
+        state, buffers = owner.state.get(params[row], ()), owner._buffers(group, params[row])
+        return (owner._keeps_idle or row in before) and all(key in state for key in buffers)
+
+    return [row for row, grad in enumerate(grads) if grad is not None or stays(row)]
 
 
-def complete_state(optimizer: Optimizer, group: Group, param: Tensor) -> None:
-    slots = optimizer._slots(group, param)
-    # An empty entry would make torch's distributed checkpoints load nothing.
-    if slots:
-        state = optimizer.state[param]
-        new = not state
-        for ledger in optimizer._ledgers_of(group):
-            state.update(ledger.entries)
-            slots = {key: slot for key, slot in slots.items() if key not in ledger.entries}
-        complete(state, param, slots)
-        if new:
-            optimizer._start(group, param)
+def _check(owner: Stateful, group: Group, params: Sequence[Tensor]) -> None:
+    owner._check_params()
+    for param in params:
+        check_trainable(param)
+        # ZeroRedundancyOptimizer loads state without calling load_state_dict.
+        owner._migrate(group, param, owner.state.get(param, {}))
+        check_shapes(owner.state.get(param, {}), param, owner._slots(group, param))

@@ -19,9 +19,17 @@ def is_sharded(tensor: Tensor) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
+def is_flat_shard(param: Tensor) -> bool:
+    """Whether FSDP1 manages this parameter. prodigyopt goes by the same mark."""
+    return hasattr(param, "_fsdp_flattened")
+
+
 def local(tensor: Any) -> Tensor:
     """This rank's part of a tensor, sharing its memory."""
-    return tensor._local_tensor if is_sharded(tensor) else tensor
+    if not is_sharded(tensor):
+        return tensor
+    with torch.no_grad():
+        return tensor.to_local()
 
 
 def whole(tensor: Any) -> Tensor:

@@ -27,7 +27,7 @@ class SparseBatch(Batch):
         self._gathered = []
         super().close()
 
-    def _bind(self, columns: list[Any]) -> bool:
+    def _bind(self, columns: list[Any], active: list[int] | None) -> bool:
         columns = [list(column) for column in columns]
         self._gathered = []
         for row, grad in enumerate(columns[1]):
@@ -43,4 +43,4 @@ class SparseBatch(Batch):
                     tensor, column[row] = column[row], column[row][index]
                     self._gathered.append((tensor, index, column[row]))
         self._tables.clear()
-        return super()._bind(columns)
+        return super()._bind(columns, active)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from operator import is_, methodcaller
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +19,8 @@ class Slot(NamedTuple):
     shape: tuple[int, ...] | None = None
     device: torch.device | None = None
     fill: float = 0.0
+    in_rules: bool = False
+    """Whether rules can read this 0-d slot, as a number of the whole tensor."""
 
 
 def state_dtype(weights: torch.dtype, *, compact: bool, like_torch: bool) -> torch.dtype:
@@ -114,10 +115,9 @@ class StackedState:
         }
         self._witness = next(iter(slots))
 
-    def is_current(self, states: Sequence[dict[str, Any]]) -> bool:
+    def holds(self, row: int, state: dict[str, Any]) -> bool:
         """Whoever replaces a state's tensors, to load or move them, replaces them all."""
-        views = self._views[self._witness]
-        return all(map(is_, map(methodcaller("get", self._witness), states), views))
+        return state.get(self._witness) is self._views[self._witness][row]
 
     def dissolve(self) -> None:
         """Give each state its own copy, so that one that stays idle holds no whole stack."""

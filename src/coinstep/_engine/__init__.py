@@ -1,8 +1,20 @@
 """Runs per-element rules over many tensors. It knows tensors, and no optimizer."""
 
+from . import private
 from .dispatch import Choice, choose, executors, requested
 from .rounding import NARROW
-from .scalars import TINY, Mirror, Scalar, capturing, move, on_host, ops_for, unpack, widest_float
+from .scalars import (
+    TINY,
+    FloatOps,
+    Mirror,
+    Scalar,
+    capturing,
+    move,
+    on_host,
+    ops_for,
+    unpack,
+    widest_float,
+)
 from .table import FLOATS, Table, same_order
 from .trace import COUNTER, Rule
 
@@ -12,6 +24,7 @@ __all__ = [
     "NARROW",
     "TINY",
     "Choice",
+    "FloatOps",
     "Mirror",
     "Rule",
     "Scalar",
@@ -22,6 +35,7 @@ __all__ = [
     "move",
     "on_host",
     "ops_for",
+    "private",
     "requested",
     "same_order",
     "unpack",

@@ -14,7 +14,7 @@ from typing import Any
 import numba
 import numpy as np
 import torch
-from llvmlite import binding
+from numba.core.codegen import get_host_cpu_features
 from torch import Tensor
 
 from . import intrinsics
@@ -27,8 +27,12 @@ from .values import INFIX
 if numba.config.DISABLE_JIT:
     raise ImportError("NUMBA_DISABLE_JIT is set")
 
-_FEATURES = binding.get_host_cpu_features()
-HAS_FLOAT16 = _FEATURES.get("f16c", False) or platform.machine().lower() in ("arm64", "aarch64")
+# Numba's target need not be this processor, and without these instructions LLVM aborts.
+_FEATURES = numba.config.CPU_FEATURES
+if _FEATURES is None:
+    _FEATURES = get_host_cpu_features()
+HAS_FLOAT16 = {"+f16c", "+avx"} <= set(_FEATURES.split(","))
+HAS_FLOAT16 |= platform.machine().lower() in ("arm64", "aarch64")
 BLOCK, AHEAD = 128, 3072
 """Elements between one round of prefetching and the next, and how many bytes ahead it reaches."""
 ELEMENTS_PER_THREAD = 32768
@@ -36,7 +40,7 @@ ELEMENTS_PER_THREAD = 32768
 
 # Numba's cache does not notice a change in another file, so the header spells out all that the
 # machine code depends on.
-_ORIGIN = Path(intrinsics.__file__).read_bytes() + _FEATURES.flatten().encode()
+_ORIGIN = Path(intrinsics.__file__).read_bytes() + f"{numba.config.CPU_NAME} {_FEATURES}".encode()
 _HEADER = f"""\
 # numba {numba.__version__}, {hashlib.sha256(_ORIGIN).hexdigest()}
 from math import inf
@@ -51,9 +55,13 @@ _KERNEL = """
 def kernel(addresses, chunks, numbers, sums, first, last):
     mode = flush_subnormals()
     for chunk in range(first, last):
-        row = load_int64(chunks, 4 * chunk)
-        start = load_int64(chunks, 4 * chunk + 1)
-        end = start + load_int64(chunks, 4 * chunk + 2)
+        row = load_int64(chunks, 3 * chunk)
+        start = load_int64(chunks, 3 * chunk + 1)
+        end = start + load_int64(chunks, 3 * chunk + 2)
+        if not load_int64(addresses, (row + 1) * WIDTH - 1):
+            for term in range(TERMS):
+                store_float64(sums, chunk * TERMS + term, 0.0)
+            continue
         {before}
         for block in range(start, end, BLOCK):
             {ahead}
@@ -65,17 +73,24 @@ def kernel(addresses, chunks, numbers, sums, first, last):
 
 # One driver serves all kernels, since a parallel loop is what takes Numba long to compile.
 _DRIVER = """
+@njit(inline="always")
+def work(addresses, width, chunks, chunk):
+    active = load_int64(addresses, (load_int64(chunks, 3 * chunk) + 1) * width - 1)
+    return active * load_int64(chunks, 3 * chunk + 2)
+
 @njit(void(*[int64] * 10), cache=CACHED, nogil=True, parallel=True)
-def drive(kernel, addresses, chunks, numbers, sums, terms, totals, length, size, threads):
+def drive(kernel, addresses, chunks, numbers, sums, terms, totals, length, width, threads):
     if threads == 1:
         call_kernel(kernel, (addresses, chunks, numbers, sums, int64(0), length))
     else:
         for thread in prange(threads):
-            first = last = int64(0)
+            first, last, done, size = int64(0), int64(0), int64(0), int64(1)
             for chunk in range(length):
-                owner = load_int64(chunks, 4 * chunk + 3) * threads
-                first += owner < int64(thread) * size
-                last += owner < (int64(thread) + 1) * size
+                size += work(addresses, width, chunks, chunk)
+            for chunk in range(length):
+                first += done * threads < int64(thread) * size
+                last += done * threads < (int64(thread) + 1) * size
+                done += work(addresses, width, chunks, chunk)
             call_kernel(kernel, (addresses, chunks, numbers, sums, first, last))
     for term in range(terms):
         total = 0.0
@@ -83,10 +98,12 @@ def drive(kernel, addresses, chunks, numbers, sums, terms, totals, length, size,
             total += load_float64(sums, chunk * terms + term)
         store_float64(totals, term, total)
 
-@njit(void(int64, int64, int64, boolean), cache=CACHED)
-def count(addresses, rows, width, wide):
+@njit(void(int64, int64, int64, int64, boolean), cache=CACHED)
+def count(addresses, rows, width, column, wide):
     for row in range(rows):
-        counter = load_int64(addresses, row * width)
+        counter = load_int64(addresses, row * width + column)
+        if not load_int64(addresses, (row + 1) * width - 1):
+            continue
         if wide:
             store_float64(counter, 0, load_float64(counter, 0) + 1)
         else:
@@ -126,10 +143,7 @@ def source(program: Program) -> str:
     }
     terms = list(enumerate(map(program.name, program.terms)))
     before = [
-        *(
-            f"column{c} = load_int64(addresses, row * {len(layout)} + {c})"
-            for c in range(len(layout))
-        ),
+        *(f"column{c} = load_int64(addresses, row * WIDTH + {c})" for c in range(len(layout))),
         *program.lines(spellings, uniform=True),
         *(f"sum{t} = {real}(0)" for t, _ in terms),
     ]
@@ -150,7 +164,7 @@ def source(program: Program) -> str:
         for column, size in (sizes.items() if rounds else ())
         for line in range(0, BLOCK * size, 64)
     ]
-    setup = [f"BLOCK = {BLOCK if rounds else CHUNK}"]
+    setup = [f"BLOCK, WIDTH, TERMS = {BLOCK if rounds else CHUNK, len(layout) + 1, len(terms)}"]
     for c, (_, dtype) in enumerate(layout):
         setup.append(f"load{c}, store{c} = accessors({dtype_name(dtype)!r}, {c})")
     blocks = {"setup": setup, "before": before, "ahead": ahead, "after": after}
@@ -208,7 +222,7 @@ class NumbaLane(RawLane):
         inputs[:] = list(map(float, numbers.values()))
         if count and self.counter is not None:
             wide = self.layout[self.counter][1] == torch.float64
-            self._driver.count(self._places[0] + 8 * self.counter, *self.addresses.shape, wide)
+            self._driver.count(self._places[0], *self.addresses.shape, self.counter, wide)
         threads = min(self._most_threads, torch.get_num_threads())
         # A pool does not survive a fork, and not every kind can take two callers at once.
         if threads > 1 and os.getpid() == _owner and _pool.acquire(blocking=False):
@@ -239,7 +253,7 @@ class NumbaLane(RawLane):
         sums = np.zeros((length, terms))
         args = (
             *(_kernel(program).address, *self._places, inputs.ctypes.data),
-            *(sums.ctypes.data, terms, totals.ctypes.data, length, self.size),
+            *(sums.ctypes.data, terms, totals.ctypes.data, length, len(self.layout) + 1),
         )
         call = self._calls[program] = inputs, totals, sums, args
         return call

@@ -4,19 +4,33 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
-from typing import Any
+from itertools import chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .eager_code import function
+from .eager_code import Form, body, prologue, takes_lists
 from .lane import Columns, Lane, Vectors
+from .private import foreach
 from .scalars import Scalar, capturing, move, on_host, unpack, widest_float
 from .trace import Layout, Program
 
-Piece = tuple[int, Sequence[Tensor]]
-"""A part of one row: the position of its first element, and a view of each column."""
+SLAB_ON_CPU, NARROW_SLAB_ON_CPU = 1 << 20, 1 << 17
+"""Elements at a time: what the cache holds. Widening and rounding take many more temporaries."""
+SLAB, LIST_SLAB = 1 << 23, 1 << 26
+"""The same on an accelerator. Work on lists is mostly in place, so it can take more."""
+_add = foreach("add_")
+
+
+class Piece(NamedTuple):
+    """A part of one row."""
+
+    place: int
+    """The row's place in the vectors of numbers."""
+    offset: int
+    """The position of its first element."""
+    tensors: Sequence[Tensor]
 
 
 class TorchLane(Lane):
@@ -24,11 +38,9 @@ class TorchLane(Lane):
 
     def __init__(self, layout: Layout, rows: list[int], columns: Columns, vectors: Vectors) -> None:
         super().__init__(layout, rows, columns, vectors)
-        # What the CPU's cache holds, or what hides the cost of a launch on an accelerator.
-        # Widening and rounding take many more temporaries.
-        narrow = any(dtype.itemsize == 2 for _, dtype in layout)
-        self._limit = (1 << 17 if narrow else 1 << 20) if on_host(self.device) else 1 << 25
-        self._in_one_batch = sum(columns[0][row].numel() for row in rows) <= self._limit
+        self._sizes = {row: columns[0][row].numel() for row in rows}
+        narrow = any(dtype.itemsize == 2 for _, dtype in layout[: self.width])
+        self._limit = NARROW_SLAB_ON_CPU if narrow else SLAB_ON_CPU
 
     def run(
         self,
@@ -40,108 +52,115 @@ class TorchLane(Lane):
         out: Tensor | None,
     ) -> list[Scalar]:
         gate, *options = (move(number, self.device) for number in (gate, *numbers.values()))
-        gated, sums = isinstance(gate, Tensor), []
-        if self.vectors or out is not None:
-            self._run_by_row(program, columns, options, gate, count, out)
-            return []
+        gated, totals = isinstance(gate, Tensor), []
+        lists = takes_lists(program) and not gated
+        limit = self._limit if on_host(self.device) else LIST_SLAB if lists else SLAB
         for step, rows in self._by_step(columns, gate, count) if gated or gate else ():
-            tensors = any(isinstance(number, Tensor) for number in (step, *options))
-            for pieces in self._batches(columns, rows):
-                run = function(program, tensors, gated, len(pieces) > 1, False)
-                parts = list(zip(*(row for _, row in pieces), strict=True))
-                sums.append(run(parts, options, {self.counter: step}, gate, pieces[0][0]))
-        if not program.terms or not sums:
-            return [0.0] * len(program.terms)
-        stacked = torch.stack([torch.stack(terms) for terms in sums])
-        return unpack(stacked.sum(0, dtype=widest_float(self.device)))
+            read = {value.detail for value in program.values if value.op == "number"}
+            by_row = out is not None or bool(read - ({self.counter} if step is not None else set()))
+            if by_row and not lists and out is None:
+                rows = self._by_size(rows)
+            own = {c: step if c == self.counter else None for c in read}
+            own = {c: self._vector(columns, c, rows) if x is None else x for c, x in own.items()}
+            uniforms = prologue(program)(options, own)
+            tensors = tuple(isinstance(x, Tensor) for x in uniforms)
+            alike = by_row and not lists
+            for pieces in self._slabs(columns, rows, limit, alike, adjacent=out is not None):
+                joined = not lists and len(pieces) > 1
+                form = Form(tensors, gated, joined, by_row)
+                parts = list(zip(*(piece.tensors for piece in pieces), strict=True))
+                spread = [_spread(x, pieces, lists) for x in uniforms] if by_row else uniforms
+                if sums := body(program, form)(parts, spread, gate, pieces[0].offset):
+                    totals.append(self._collect(torch.stack(sums), pieces, rows, out))
+        if out is not None or not totals:
+            return [] if out is not None else [0.0] * len(program.terms)
+        return unpack(torch.stack(totals).sum(0, dtype=widest_float(self.device)))
 
-    def _run_by_row(
-        self,
-        program: Program,
-        columns: Columns,
-        options: list[Scalar],
-        gate: Scalar,
-        count: bool,
-        out: Tensor | None,
-    ) -> None:
-        """Neighbours of one size are joined as a matrix's rows, over which their numbers spread."""
-        gated = isinstance(gate, Tensor)
-        for step, rows in self._by_step(columns, gate, count) if gated or gate else ():
-            for first, last in self._neighbours(columns[0], rows):
-                numbers: dict[int | None, Scalar] = {self.counter: step}
-                for column, vector in enumerate(self.vectors, self.width):
-                    numbers[column] = vector[first:last, None]
-                run, sums = function(program, True, gated, True, True), []
-                batches = list(self._batches(columns, list(range(first, last))))
-                for pieces in batches if last > first + 1 else ([p] for b in batches for p in b):
-                    parts = list(zip(*(row for _, row in pieces), strict=True))
-                    sums.append(run(parts, options, numbers, gate, pieces[0][0]))
-                if out is not None:
-                    stacked = torch.stack([torch.stack(terms) for terms in sums])
-                    out[:, first:last] = stacked.sum(0, dtype=out.dtype)
+    @staticmethod
+    def _collect(sums: Tensor, pieces: list[Piece], rows: list[int], out: Tensor | None) -> Tensor:
+        if out is None:
+            return sums.sum(1) if sums.ndim > 1 else sums
+        target = out.narrow(1, rows[pieces[0].place], len(pieces))
+        return (target.add_ if pieces[0].offset else target.copy_)(sums.view(target.shape))
 
-    def _neighbours(self, tensors: Sequence[Tensor], rows: list[int]) -> Iterator[tuple[int, int]]:
-        """Ranges of rows that have one size, and fit in one batch unless they are alone."""
-        for (size, _), run in groupby(
-            enumerate(rows), lambda x: (tensors[x[1]].numel(), x[1] - x[0])
-        ):
-            alike = [row for _, row in run]
-            most = max(self._limit // max(size, 1), 1)
-            for first in alike[::most] if size else ():
-                yield first, min(first + most, alike[-1] + 1)
+    def _vector(self, columns: Columns, column: int, rows: list[int]) -> Tensor:
+        """Each row's own number, in the order of `rows`."""
+        if column < self.width:
+            return torch.stack([columns[column][row] for row in rows]).to(widest_float(self.device))
+        vector, span = self.vectors[column - self.width], range(rows[0], rows[0] + len(rows))
+        if rows == list(span):
+            return vector[span.start : span.stop]
+        return torch.stack([vector[row] for row in rows])
+
+    def _by_size(self, rows: list[int]) -> list[int]:
+        alike = defaultdict(list)
+        for row in rows:
+            alike[self._sizes[row]].append(row)
+        return list(chain(*alike.values()))
 
     def _by_step(
         self, columns: Columns, gate: Scalar, count: bool
-    ) -> list[tuple[Scalar, list[int]]]:
-        """The rows, in sets that share a step count."""
-        if self.counter is None:
-            return [(None, self.rows)]
-        counters = [columns[self.counter][row] for row in self.rows]
+    ) -> list[tuple[float | None, list[int]]]:
+        """The rows, in sets that share a step count. It is None if the host doesn't know it."""
+        if self.counter is None or not self.active:
+            return [(None, self.active)] if self.active else []
+        counters = [columns[self.counter][row] for row in self.active]
         if not on_host(counters[0].device):
             if count:
-                rise: Any = gate if torch.is_tensor(gate) else 1
-                torch._foreach_add_(counters, [rise] * len(counters))
-            steps = [move(counter, self.device) for counter in counters]
-            return [(step, [row]) for step, row in zip(steps, self.rows, strict=True)]
+                _add(counters, [gate] * len(counters) if torch.is_tensor(gate) else 1)
+            return [(None, self.active)]
         if capturing(self.device):
             raise RuntimeError(
                 "a CUDA graph would freeze this optimizer's step count, which is on the CPU: "
                 'build it with executor="triton", or with capturable=True'
             )
         if count:
-            torch._foreach_add_(counters, torch.ones((), device="cpu"), alpha=1.0)
+            _add(counters, torch.ones((), device="cpu"), alpha=1.0)
         sets = defaultdict(list)
-        for counter, row in zip(counters, self.rows, strict=True):
+        for counter, row in zip(counters, self.active, strict=True):
             sets[counter.item()].append(row)
         return list(sets.items())
 
-    def _batches(self, columns: Columns, rows: list[int]) -> Iterator[list[Piece]]:
-        limit, size = self._limit, 0
-        if len(rows) == len(self.rows) and self._in_one_batch:
-            yield [(0, [column[row] for column in columns]) for row in rows]
-            return
-        batch: list[Piece] = []
-        for row in rows:
-            for piece in self._split(0, [column[row] for column in columns], limit):
-                length = piece[1][0].numel()
-                if batch and size + length > limit:
-                    yield batch
-                    batch, size = [], 0
-                if length:
-                    batch.append(piece)
-                    size += length
-        if batch:
-            yield batch
+    def _slabs(
+        self, columns: Columns, rows: list[int], limit: int, alike: bool, *, adjacent: bool
+    ) -> Iterator[list[Piece]]:
+        """A slab is a part of one row, or whole rows, which may have to be of one size."""
+        slab: list[Piece] = []
+        total = last = 0
+        for place, row in enumerate(rows):
+            size, whole = self._sizes[row], Piece(place, 0, [column[row] for column in columns])
+            apart = (alike and size != last) or (adjacent and row != rows[place - 1] + 1)
+            if slab and (apart or total + size > limit):
+                yield slab
+                slab, total = [], 0
+            if size > limit:
+                yield from ([piece] for piece in _split(whole, limit))
+            elif size:
+                slab.append(whole)
+            total, last = total + size * (size <= limit), size
+        if slab:
+            yield slab
 
-    def _split(self, offset: int, row: Sequence[Tensor], limit: int) -> Iterator[Piece]:
-        first = row[0]
-        if first.numel() <= limit:
-            yield offset, row
-            return
-        dim = max(range(first.ndim), key=lambda d: (first.shape[d] > 1, first.stride(d)))
-        slab = first.numel() // first.shape[dim]
-        width = max(limit // slab, 1)
-        for start in range(0, first.shape[dim], width):
-            length = min(width, first.shape[dim] - start)
-            views = [tensor.narrow(dim, start, length) if tensor.ndim else tensor for tensor in row]
-            yield from self._split(offset + start * slab, views, limit)
+
+def _spread(uniform: Scalar, pieces: list[Piece], lists: bool) -> Scalar:
+    """From a vector of each row's number, those of the pieces: as a column, or as a list."""
+    if not isinstance(uniform, Tensor) or not uniform.ndim:
+        return uniform
+    if lists:
+        return [uniform[piece.place] for piece in pieces]
+    first, last = pieces[0].place, pieces[-1].place
+    return uniform[first] if first == last else uniform[first : last + 1, None]
+
+
+def _split(piece: Piece, limit: int) -> Iterator[Piece]:
+    first = piece.tensors[0]
+    if first.numel() <= limit:
+        yield piece
+        return
+    dim = max(range(first.ndim), key=lambda d: (first.shape[d] > 1, first.stride(d)))
+    line = first.numel() // first.shape[dim]
+    width = max(limit // line, 1)
+    for start in range(0, first.shape[dim], width):
+        length = min(width, first.shape[dim] - start)
+        views = [t.narrow(dim, start, length) if t.ndim else t for t in piece.tensors]
+        yield from _split(Piece(piece.place, piece.offset + start * line, views), limit)

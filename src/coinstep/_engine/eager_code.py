@@ -1,21 +1,22 @@
-"""Prints a program as a Python function over lists of tensors."""
+"""Prints a program as Python functions: one for its uniform values, and one over its elements."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
-from .fusion import Instruction, instructions
+from .fusion import FOREACH, Instruction, instructions
+from .private import foreach, join, split
 from .scalars import Scalar, TensorOps
 from .trace import COUNTER, Program
-from .values import INFIX
+from .values import INFIX, Value
 
+_copy = foreach("copy_")
 _SPELLINGS = {
     **INFIX,
     **{f"{op}:bits": f"wrap({text})" for op, text in INFIX.items()},
@@ -39,82 +40,121 @@ _SPELLINGS = {
 }
 
 
+class Form(NamedTuple):
+    """How a program is to be run on a slab."""
+
+    tensors: tuple[bool, ...]
+    """Which of the uniform values are tensors."""
+    gated: bool
+    """Whether the gate is a tensor."""
+    joined: bool
+    """Whether the pieces are joined in one tensor, which saves a call for each."""
+    by_row: bool
+    """Whether each piece has numbers or sums of its own. Joined, it is then a matrix's row."""
+
+
 @cache
-def function(
-    program: Program, tensors: bool, gated: bool, several: bool, by_row: bool
-) -> Callable[..., Any]:
-    """The flags say whether any option is a tensor, the gate is one, and there are many pieces.
-
-    `by_row` makes each piece a row of one matrix, and sums the terms row by row.
-    """
-    code = instructions(program, fuse=not tensors, overwrite=not gated)
-    narrow = [name != COUNTER and dtype != program.dtype for name, dtype in program.layout]
+def takes_lists(program: Program) -> bool:
+    """Whether torch has operations on lists for all of it."""
+    code = instructions(program, frozenset(), overwrite=True)
     on_lists = all(step.foreach or step.op == "load" for step in code)
-    # Where torch has no operation on lists, joining the pieces saves a call for each.
-    joined = several and (tensors or gated or bool(program.terms) or any(narrow) or not on_lists)
-    read = "[join(columns[{0}])]" if joined else "list(columns[{0}])"
-    rows = ".view(len(columns[0]), -1)" if by_row else ""
-    read = f"[join(columns[{{0}}]){rows}]" if by_row else read
+    loads = [program.layout[step.result.detail] for step in code if step.op == "load"]
+    held = [*loads, *(program.layout[column] for column in program.stores)]
+    return on_lists and not program.terms and all(dtype == program.dtype for _, dtype in held)
 
-    lines = [*program.lines(_SPELLINGS, uniform=True)]
-    for step in code:
+
+@cache
+def prologue(program: Program) -> Callable[..., list[Scalar]]:
+    """From the options and each row's numbers, the uniform values that the elements need."""
+    results = f"return [{', '.join(map(program.name, _inputs(program)))}]"
+    lines = [*program.lines(_SPELLINGS, uniform=True), results]
+    return _define(program, "options, numbers", lines)
+
+
+@cache
+def body(program: Program, form: Form) -> Callable[..., list[Tensor]]:
+    """Updates a slab, and returns its sums."""
+    inputs = _inputs(program)
+    tensors = frozenset(value for value, is_one in zip(inputs, form.tensors, strict=True) if is_one)
+    narrow = [name != COUNTER and dtype != program.dtype for name, dtype in program.layout]
+    matrix = form.joined and form.by_row
+    read = "[join(columns[{0}])]" if form.joined else "list(columns[{0}])"
+    read = "[join(columns[{0}]).view(len(columns[0]), -1)]" if matrix else read
+
+    lines = [f"[{', '.join(map(program.name, inputs))}] = uniforms"]
+    for step in instructions(program, tensors, overwrite=not form.gated):
         value = step.result
         if value.op == "load":
             text = read.format(value.detail)
             text = f"[{text}[0].to(real)]" if narrow[value.detail] else text
         elif value.op == "index":
-            text = f"[positions(offset, columns[0], {joined}){rows}]"
+            text = f"[positions(offset, columns[0], {form.joined}, {matrix})]"
         else:
-            text = _spell(program, step, tensors, by_row)
+            text = _spell(program, step, tensors, lists=takes_lists(program) and not form.gated)
         lines.append(f"{program.name(value)} = {text}")
         lines += [f"del {program.name(spent)}" for spent in step.spent]
     for column, value in program.stores.items():
         text = program.name(value)
-        if gated:
+        if form.gated:
             text = f"[torch.where(gate != 0, {text}[0], {read.format(column)}[0])]"
         lines.append(f"store(list(columns[{column}]), {text})")
-    total = "{}[0].sum(1)" if by_row else "{}[0].sum()"
+    total = "{}[0].sum(1)" if matrix else "{}[0].sum()"
     lines.append(f"return [{', '.join(total.format(program.name(t)) for t in program.terms)}]")
+    return _define(program, "columns, uniforms, gate, offset", lines)
 
+
+@cache
+def _inputs(program: Program) -> list[Value]:
+    used = {arg for value in program.values if not value.uniform for arg in value.args}
+    return [value for value in program.values if value.uniform and value in used]
+
+
+def _define(program: Program, arguments: str, lines: list[str]) -> Callable[..., Any]:
     names: dict[str, Any] = {"torch": torch, "ops": TensorOps, "real": program.dtype}
-    names |= {
-        "math": math,
-        "inf": math.inf,
-        "join": _flatten_dense_tensors,
-        "positions": _positions,
-    }
+    names |= {"math": math, "inf": math.inf, "join": join, "positions": _positions, "each": _each}
     names |= {"divide": _divide, "store": _store, "wrap": _wrap, "choose": _choose}
-    exec("\n    ".join(["def run(columns, options, numbers, gate, offset):", *lines]), names)
+    names |= {f"foreach_{op}": foreach(op) for name in FOREACH for op in (name, f"{name}_")}
+    exec("\n    ".join([f"def run({arguments}):", *lines]), names)
     return names["run"]
 
 
-def _spell(program: Program, step: Instruction, tensors: bool, by_row: bool) -> str:
+def _spell(program: Program, step: Instruction, tensors: frozenset[Value], *, lists: bool) -> str:
     names = [program.name(arg) for arg in step.args]
-    # Of the operations on lists, only these two take a tensor in place of a number.
-    scales = step.op in ("mul", "div") and not by_row
-    takes_tensor = scales or not any(arg.uniform for arg in step.args)
-    if not step.foreach or (tensors and not takes_tensor):
+    if not step.foreach:
         spelling = _SPELLINGS.get(f"{step.op}:{step.result.kind}") or _SPELLINGS[step.op]
         spelling = "choose({0}, {1}, {2}).to(real)" if step.op == "where" else spelling
         pairs = zip(step.args, names, strict=True)
         return f"[{spelling.format(*(name if v.uniform else f'{name}[0]' for v, name in pairs))}]"
+    for place, arg in enumerate(step.args):
+        if arg in tensors and not lists:
+            names[place] = f"[{names[place]}]"
+        elif arg in tensors and step.op not in ("mul", "div"):
+            # Of the operations on lists, only these two take one tensor in place of a number.
+            names[place] = f"each({names[place]}, {names[0]})"
     if step.op in ("add_scaled", "addcmul", "addcdiv"):
         factor = f"{step.sign} * {1 if step.factor is None else program.name(step.factor)}"
         names.append(f"{'alpha' if step.op == 'add_scaled' else 'value'}={factor}")
-    call, args = f"torch._foreach_{step.op.removesuffix('_scaled')}", ", ".join(names)
+    call, args = f"foreach_{step.op.removesuffix('_scaled')}", ", ".join(names)
     return f"{names[0]}; {call}_({args})" if step.in_place else f"{call}({args})"
+
+
+def _each(number: Tensor | list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
+    return number if isinstance(number, list) else [number] * len(tensors)
 
 
 def _store(targets: list[Tensor], results: list[Tensor]) -> None:
     if len(results) != len(targets) or results[0].shape != targets[0].shape:
-        results = _unflatten_dense_tensors(results[0].to(targets[0].dtype).view(-1), targets)
+        results = split(results[0].to(targets[0].dtype).view(-1), targets)
     if results[0] is not targets[0]:
-        torch._foreach_copy_(targets, results)
+        _copy(targets, results)
 
 
-def _positions(offset: int, pieces: list[Tensor], joined: bool) -> Tensor:
-    size = sum(piece.numel() for piece in pieces)
-    positions = torch.arange(size, dtype=torch.int32, device=pieces[0].device).add_(_wrap(offset))
+def _positions(offset: int, pieces: list[Tensor], joined: bool, by_row: bool) -> Tensor:
+    size = pieces[0].numel() if by_row else sum(piece.numel() for piece in pieces)
+    positions = torch.arange(size, dtype=torch.int32, device=pieces[0].device)
+    positions = positions.add_(_wrap(offset)) if offset else positions
+    if by_row:
+        return positions.repeat(len(pieces), 1)
     return positions if joined else positions.view(pieces[0].shape)
 
 

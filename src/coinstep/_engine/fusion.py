@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from .trace import Program
 from .values import Value
 
-_FOREACH = {
+FOREACH = {
     *("add", "sub", "mul", "div", "neg", "abs", "sqrt", "floor", "maximum", "minimum", "lerp"),
     *("exp", "add_scaled", "addcmul", "addcdiv"),
 }
@@ -32,11 +32,14 @@ class Instruction:
 
     @property
     def foreach(self) -> bool:
-        return self.op in _FOREACH and not self.args[0].uniform
+        return self.op in FOREACH and not self.args[0].uniform
 
 
-def instructions(program: Program, *, fuse: bool, overwrite: bool) -> list[Instruction]:
-    """`fuse` needs options that are plain numbers. `overwrite` allows work in the columns."""
+def instructions(
+    program: Program, tensors: frozenset[Value], *, overwrite: bool
+) -> list[Instruction]:
+    """`tensors` are the uniform values that are no plain numbers. `overwrite` allows work in the
+    columns."""
     results = {*program.stores.values(), *program.terms}
     uses = Counter([*results, *(arg for value in program.values for arg in value.args)])
     code: dict[Value, Instruction] = {}
@@ -46,8 +49,8 @@ def instructions(program: Program, *, fuse: bool, overwrite: bool) -> list[Instr
             if value.op in ("add", "mul", "maximum", "minimum") and args[0].uniform:
                 args = args[::-1]
             code[value] = Instruction(value, value.op, args)
-            if fuse and value.op in ("add", "sub") and value.kind == "real":
-                _absorb_addend(code, code[value], uses)
+            if value.op in ("add", "sub") and value.kind == "real":
+                _absorb_addend(code, code[value], uses, tensors)
 
     last_use = {arg: step for step in code.values() for arg in step.args if not arg.uniform}
     for value, step in last_use.items():
@@ -77,11 +80,16 @@ def _viewed(value: Value, program: Program) -> bool:
     return any(v.op in ("to_bits", "from_bits") and value in v.args for v in program.values)
 
 
-def _absorb_addend(code: dict[Value, Instruction], step: Instruction, uses: Counter[Value]) -> None:
+def _absorb_addend(
+    code: dict[Value, Instruction],
+    step: Instruction,
+    uses: Counter[Value],
+    tensors: frozenset[Value],
+) -> None:
     def product(value: Value) -> Instruction | None:
         found = code.get(value)
         usable = found and uses[value] == 1 and found.op in ("mul", "div") and found.foreach
-        return found if usable else None
+        return found if found and usable and found.args[1] not in tensors else None
 
     base, addend = step.args
     if base.uniform:

@@ -29,9 +29,9 @@ _HEADER = "import triton\nimport triton.language as tl\n"
 _KERNEL = f"""
 {{signature}}
     chunk = tl.program_id(0).to(tl.int64)
-    row = tl.load(chunks + 4 * chunk)
-    start = tl.load(chunks + 4 * chunk + 1) // {CHUNK} * {CHUNK}
-    length = tl.load(chunks + 4 * chunk + 2).to(tl.int32)
+    row = tl.load(chunks + 3 * chunk)
+    start = tl.load(chunks + 3 * chunk + 1) // {CHUNK} * {CHUNK}
+    length = tl.load(chunks + 3 * chunk + 2).to(tl.int32)
     {{before}}
     tile = length * 0
     while tile < tl.where(misalignment == 0, length // {TILE}, 0):
@@ -52,9 +52,10 @@ def kernel(addresses, gate, rows, width, column):
     if gate is not None:
         rows = tl.where(tl.load(gate) != 0, rows, 0)
     row = tl.program_id(0) * {TILE} + tl.arange(0, {TILE})
-    address = tl.load(addresses + row * width + column, mask=row < rows, other=0)
+    active = tl.load(addresses + (row + 1) * width - 1, mask=row < rows, other=0) != 0
+    address = tl.load(addresses + row * width + column, mask=active, other=0)
     {{pointer}}
-    tl.store(counter, tl.load(counter, mask=row < rows) + 1, mask=row < rows)
+    tl.store(counter, tl.load(counter, mask=active) + 1, mask=active)
 """
 
 _SPELLINGS = {
@@ -62,7 +63,7 @@ _SPELLINGS = {
     "literal": 'tl.full((), float("{detail!r}"), tl.float64)',
     "literal:bits": "tl.full((), {detail}, tl.int32)",
     "option": "option{detail}",
-    "number": "tl.load(column{detail}).to(tl.float64)",
+    "number": "tl.load(column{detail}, mask=active, other=1).to(tl.float64)",
     "index": "i.to(tl.int32)",
     "pow": "tl.where({1} == 0, 1.0, tl.exp(tl.log({0}) * {1}))",
     "abs": "tl.abs({0})",
@@ -95,14 +96,17 @@ def source(program: Program, pointers: tuple[bool, ...], gated: bool) -> str:
         f"@triton.jit(do_not_specialize={[f'input{n}' for n in range(len(pointers))]})",
         f"def kernel({', '.join(['addresses', 'chunks', 'sums', 'gate', *inputs])}):",
     ]
-    before = ["length = tl.where(tl.load(gate) != 0, length, 0)"] if gated else []
+    width = len(types) + 1
+    before = [f"active = tl.load(addresses + (row + 1) * {width} - 1) != 0"]
+    before += ["active = active & (tl.load(gate) != 0)"] if gated else []
+    before.append("length = tl.where(active, length, 0)")
     for n, pointer in enumerate(pointers):
         bits = f"input{n}.to(tl.int64).to(tl.float64, bitcast=True)"
         before.append(f"option{n} = " + (f"tl.load(input{n})" if pointer else bits))
     walked = {*program.stores, *(value.detail for value in program.values if value.op == "load")}
     before.append("misalignment = row * 0")
     for c, kind in enumerate(types):
-        before.append(f"address{c} = tl.load(addresses + row * {len(types)} + {c})")
+        before.append(f"address{c} = tl.load(addresses + row * {width} + {c})")
         before.append(f"column{c} = address{c}.to(tl.pointer_type({kind}))")
         if c in walked:
             aligned = f"(address{c} & -16).to(tl.pointer_type({kind}))"
@@ -151,6 +155,10 @@ class TritonLane(RawLane):
     def __init__(self, layout: Layout, rows: list[int], columns: Columns, vectors: Vectors) -> None:
         super().__init__(layout, rows, columns, vectors)
         self._uploaded: dict[str, Tensor] = {}
+
+    def select(self, rows: list[int] | None) -> None:
+        super().select(rows)
+        self._uploaded.pop("addresses", None)
 
     def point(self, column: int, addresses: list[int]) -> None:
         super().point(column, addresses)

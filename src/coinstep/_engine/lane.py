@@ -29,6 +29,8 @@ class Lane(ABC):
 
     def __init__(self, layout: Layout, rows: list[int], columns: Columns, vectors: Vectors) -> None:
         self.layout, self.rows, self.vectors, self.width = layout, rows, vectors, len(columns)
+        self.active = rows
+        """The rows that take part in this step."""
         self._programs: dict[tuple[Hashable, ...], Program] = {}
         self.device = columns[0][rows[0]].device
         self.counter = next((i for i, (name, _) in enumerate(layout) if name == COUNTER), None)
@@ -41,6 +43,13 @@ class Lane(ABC):
             program = trace(rule, self.layout, tuple(flags), tuple(numbers), self.width)
             self._programs[key] = program
         return program
+
+    def select(self, rows: list[int] | None) -> None:
+        """Keep to these rows of the whole table. None stands for all."""
+        if rows is None or not (others := set(rows).difference(self.rows)):
+            self.active = self.rows if rows is None else rows
+        else:
+            self.active = [row for row in rows if row not in others]
 
     def point(self, column: int, addresses: list[int]) -> None:  # noqa: B027
         """Learn where a column of the whole table now lies."""
@@ -59,25 +68,34 @@ class Lane(ABC):
 
 
 class RawLane(Lane):
-    """A lane whose kernel finds the tensors through a table of addresses."""
+    """A lane whose kernel finds the tensors through a table of addresses.
+
+    The table's last column is 1 for an active row. An idle row's addresses may be stale.
+    """
 
     raw = True
 
     def __init__(self, layout: Layout, rows: list[int], columns: Columns, vectors: Vectors) -> None:
         super().__init__(layout, rows, columns, vectors)
-        self.addresses = np.zeros((len(rows), len(layout)), np.int64)
+        self.addresses = np.ones((len(rows), len(layout) + 1), np.int64)
+        self._row_numbers = np.array(rows)
         for column, vector in enumerate(vectors, self.width):
-            self.addresses[:, column] = vector.data_ptr() + vector.itemsize * np.array(rows)
+            self.addresses[:, column] = vector.data_ptr() + vector.itemsize * self._row_numbers
         sizes = np.array([columns[0][row].numel() for row in rows], np.int64)
         counts = -(-sizes // CHUNK)
         owners = np.repeat(np.arange(len(rows)), counts)
         starts = (np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]) * CHUNK
         lengths = np.minimum(sizes[owners] - starts, CHUNK)
-        # One line per chunk: its row, first element and length, and the elements before it.
-        self.chunks = np.stack([owners, starts, lengths, np.cumsum(lengths) - lengths], axis=1)
+        # One line per chunk: its row, first element and length.
+        self.chunks = np.stack([owners, starts, lengths], axis=1)
         self.size = int(sizes.sum())
         self.chunk_counts = counts[counts > 0]
-        self.filled_rows = np.array(rows)[counts > 0]
+        self.filled_rows = self._row_numbers[counts > 0]
+
+    def select(self, rows: list[int] | None) -> None:
+        super().select(rows)
+        self.addresses[:, -1] = 0
+        self.addresses[self._row_numbers.searchsorted(self.active), -1] = 1
 
     def point(self, column: int, addresses: list[int]) -> None:
         whole = len(addresses) == len(self.rows)

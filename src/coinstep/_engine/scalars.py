@@ -6,6 +6,7 @@ Code written against `ops_for(...)` is quick on the CPU and never waits for an a
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import Any
 
 import torch
@@ -73,8 +74,13 @@ def ops_for(device: torch.device) -> Any:
     return FloatOps if on_host(device) else TensorOps
 
 
+@cache
 def widest_float(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
+    """float64, unless the device refuses it, as Apple's do."""
+    try:
+        return torch.empty(1, dtype=torch.float64, device=device).dtype
+    except (TypeError, RuntimeError):
+        return torch.float32
 
 
 def unpack(vector: torch.Tensor) -> list[Scalar]:
@@ -87,29 +93,27 @@ def move(number: Scalar, device: torch.device) -> Scalar:
         return number
     if on_host(device) or on_host(number.device):
         return number.item()
-    return number.detach().reshape(()).to(device, widest_float(device))
+    return number.detach().reshape(()).to(device, widest_float(device), non_blocking=True)
 
 
 class Mirror:
-    """The host's copy of a tensor. On an accelerator it lags, since waiting stalls the step."""
-
-    EVERY = 16
+    """The host's copy of some numbers. On an accelerator it lags, since waiting stalls the step."""
 
     def __init__(self) -> None:
         self._copy: torch.Tensor | None = None
-        self._reads = 0
 
-    def read(self, number: Scalar) -> float:
-        """`number`, or a recent value of it; 0 until the first has arrived."""
-        if not isinstance(number, torch.Tensor) or on_host(number.device):
-            return float(number)
-        if number.is_meta or capturing(number.device):
-            return 0.0 if self._copy is None else self._copy.item()
+    def read(self, numbers: Scalar) -> Any:
+        """A number or a vector, as of the last copy that has arrived. Until then, zeros."""
+        if not isinstance(numbers, torch.Tensor):
+            return numbers
+        if on_host(numbers.device):
+            return numbers.tolist()
         if self._copy is None:
-            self._copy = torch.zeros(
-                (), dtype=number.dtype, device="cpu", pin_memory=number.is_cuda
-            )
-        if self._reads % self.EVERY == 0:
-            self._copy.copy_(number, non_blocking=True)
-        self._reads += 1
-        return self._copy.item()
+            with torch.inference_mode(False):
+                pinned = numbers.is_cuda and not capturing(numbers.device)
+                self._copy = torch.zeros(
+                    numbers.shape, dtype=numbers.dtype, device="cpu", pin_memory=pinned
+                )
+        if not numbers.is_meta and not capturing(numbers.device):
+            self._copy.copy_(numbers, non_blocking=True)
+        return self._copy.tolist()

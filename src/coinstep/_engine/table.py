@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
 from .dispatch import lane_type
 from .lane import Lane
+from .private import fits, guard
 from .scalars import Scalar, move
 from .trace import COUNTER, Rule
 
@@ -40,7 +39,7 @@ class Table:
         self.names = tuple(columns)
         self.wrote = False
         """Whether the last rule was one that writes."""
-        self.columns = list(columns.values())
+        self.columns: list[Any] = list(columns.values())
         rows = list(zip(*self.columns, strict=True))
         self.device = rows[0][0].device
         shared = _overlapping(self.columns[0])
@@ -60,17 +59,20 @@ class Table:
             )
             for (kind, _, dtypes, _), numbers in lanes.items()
         ]
-        tensors = list(chain(*self.columns))
-        self._guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        self._raw = any(lane.raw for lane in self.lanes)
+        self._guards = [guard(*row) for row in rows]
+        self._raw = {lane.raw for lane in self.lanes}
         self._addresses: list[list[int]] = []
-        self._bind(self.columns)
+        self._rows: list[int] | None = None
+        self._bind(self.columns, None)
 
-    def rebind(self, columns: list[Sequence[Tensor]]) -> bool:
-        """Take this step's tensors, unless their types, layouts or weights' places have changed."""
-        tensors = list(chain(*columns))
-        fits = len(tensors) == len(self.names) * self.length and self._guards.check(*tensors)
-        return fits and self._bind(columns)
+    def rebind(self, columns: list[Sequence[Tensor]], rows: list[int] | None = None) -> bool:
+        """Take this step's tensors, unless their types, layouts or weights' places have changed.
+
+        With `rows`, the columns hold just those, and the other rows sit the step out.
+        """
+        guards = self._guards if rows is None else [self._guards[row] for row in rows]
+        alike = len(columns[0]) == len(guards) and all(map(fits, guards, *columns))
+        return alike and self._bind(columns, rows)
 
     def release(self) -> None:
         """Let go of the tensors, so that the table keeps no gradient alive between steps."""
@@ -106,23 +108,32 @@ class Table:
             totals = [a + b for a, b in zip(totals, sums, strict=True)] if totals else sums
         return totals
 
-    def _bind(self, columns: list[Sequence[Tensor]]) -> bool:
-        if self._raw:
-            addresses = [list(map(_address, column)) for column in columns]
+    def _bind(self, columns: list[Any], rows: list[int] | None) -> bool:
+        if True in self._raw:
             known = self._addresses
-            if addresses != known:
-                if known and addresses[0] != known[0]:
-                    return False
-                for column, new in enumerate(addresses):
-                    if not known or new != known[column]:
-                        self._point(column, new, columns[column])
-                self._addresses = addresses
-        self.columns, self.length = columns, len(columns[0])
+            for number, column in enumerate(columns):
+                addresses = list(map(_address, column))
+                if rows is not None:
+                    some, addresses = addresses, known[number].copy()
+                    for row, address in zip(rows, some, strict=True):
+                        addresses[row] = address
+                if number == len(known) or addresses != known[number]:
+                    if known and not number:
+                        return False
+                    self._point(number, addresses, column)
+                    known[number : number + 1] = [addresses]
+        if rows != self._rows:
+            for lane in self.lanes:
+                lane.select(rows)
+            self._rows = rows
+        by_row = rows is not None and False in self._raw
+        self.columns = (
+            [dict(zip(rows or (), c, strict=True)) for c in columns] if by_row else columns
+        )
         return True
 
     def _point(self, column: int, addresses: list[int], tensors: Sequence[Tensor]) -> None:
         if 0 in addresses and any(_freed(tensor) for tensor in tensors):
-            self._addresses = []
             raise RuntimeError(f"the memory of a {self.names[column]!r} tensor has been freed")
         for lane in self.lanes:
             lane.point(column, addresses)

@@ -65,10 +65,16 @@ class Eigenbasis:
                 out.view(product.shape).copy_(product)
         return out
 
-    def observe(self, x: Tensor, weight: float) -> None:
-        """Move the covariance towards XXᵀ on the rows, or XᵀX on the columns."""
+    def observe(self, x: Tensor, weight: float | Tensor) -> None:
+        """Move the covariance towards XXᵀ on the rows, or XᵀX on the columns.
+
+        A vector of weights has one for each parameter in the stack.
+        """
         lines = self._cut(x)
-        if x.dtype == self.covariance.dtype:
+        if isinstance(weight, Tensor):
+            held = self.covariance.view(len(weight), -1)
+            held.lerp_(torch.bmm(lines, lines.mT).view_as(held).to(held), weight[:, None].to(held))
+        elif x.dtype == self.covariance.dtype:
             self.covariance.baddbmm_(lines, lines.mT, beta=1 - weight, alpha=weight)
         else:
             self.covariance.mul_(1 - weight).add_(torch.bmm(lines, lines.mT), alpha=weight)

@@ -173,7 +173,7 @@ class _Rotated(Preconditioner):
     def _precondition(self) -> None:
         settings = self.settings
         for stack in self.stacks:
-            stack.rotate()
+            stack.rotate(bool(self.batch.idle))
             if stack.mean_square is None:
                 stack.normalize_by_factors()
         for table in self._elementwise:

@@ -60,7 +60,7 @@ class SoapStack:
     def free(self) -> None:
         self.buffers, self.room, self.rotated = [], [], []
 
-    def rotate(self) -> None:
+    def rotate(self, some_idle: bool) -> None:
         """Fill `rotated`. The sides take turns to observe the gradient."""
         for buffer in self.buffers:
             buffer.gather()
@@ -73,7 +73,8 @@ class SoapStack:
         self.due = int(rate * math.sqrt(end)) > int(rate * math.sqrt(end - 2))
         self.active = signal.any(1) if self.due and turn == 2 else None
         watcher, other = self.bases.get(turn), self.bases.get(3 - turn)
-        weight = min(2 * max(2 / (self.age + 1), 1 - self.settings.factor_beta), 1)
+        weight: Any = min(2 * max(2 / (self.age + 1), 1 - self.settings.factor_beta), 1)
+        weight = weight * self.moving if some_idle else weight
         if watcher and other:
             half = other.rotate(signal, spare)
             watcher.observe(torch.mul(half, self.scales[3 - turn], out=signal), weight)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from .._base import Batch, Group, Optimizer, ParamsT, Slot, unless_zero
 from .._base.options import NON_NEGATIVE
-from .._base.plan import complete_state
 from ._gradient import gradient
 
 
@@ -70,12 +69,20 @@ class Adagrad(Optimizer):
         # torch's Adagrad has its state from the start, so that it can be shared before a fork.
         for group in self.param_groups:
             for param in group["params"]:
-                complete_state(self, group, param)
+                self._complete_state(group, param)
 
     def share_memory(self) -> None:
         """Move the sums to shared memory, for Hogwild training."""
         for state in self.state.values():
             state["sum"].share_memory_()
+
+    def _check_params(self) -> None:
+        # DeepSpeed replaces the parameters, and state for the old ones could not be saved.
+        if self._is_flattened():
+            present = {param for group in self.param_groups for param in group["params"]}
+            for param in self.state.keys() - present:
+                if not self.state[param].get("step"):
+                    del self.state[param]
 
     def _buffers(self, group: Group, param: Tensor) -> tuple[str, ...]:
         return ("step", "sum")

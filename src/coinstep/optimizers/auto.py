@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,18 +12,20 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .._base import Batch, FreeOptimizer, Group, ParamsT, Slot
+from .._base import Batch, FreeOptimizer, Group, ParamsT, Slot, guard
 from .._base.buckets import in_batches, is_large, number_slots, require_no_capture
+from .._base.free import PEAK_LR
 from .._base.matrices import is_matrix
 from .._base.migrations import auto_from_format_1
 from .._base.options import Range, optional, whole
-from .._base.plan import complete_state
-from .._engine import TINY, Mirror, Scalar, move
+from .._engine import TINY, FloatOps, Scalar
 from ..directions import Direction
 from .auto_bucket import NUMBERS, AutoBucket
 from .auto_rules import AutoConfig
 
-_STEPS = whole(1)
+_STEPS, _CPU = whole(1), torch.device("cpu")
+TRAINING_WEIGHTS = "training_weights"
+"""Where the state holds the weights that train, while the model holds their average."""
 
 
 class Auto(FreeOptimizer):
@@ -68,12 +69,9 @@ class Auto(FreeOptimizer):
         "max_step_size": optional(Range("(", 0, math.inf, "]")),
     }
     _model_wide = ("total_steps",)
-    _relative_lr = True
-    _shared_key = None
-    _shared_start: ClassVar = dict.fromkeys(
-        ("taken", "skipped", "peak_lr", "finish_at", "finish_slope"), 0.0
-    )
-    _averaging = False
+    _optional_options = ("epochs",)
+    _keeps_idle = True
+    _shared_start: ClassVar = {**guard.START, **PEAK_LR, "finish_at": 0.0, "finish_slope": 0.0}
 
     def __init__(
         self,
@@ -117,52 +115,69 @@ class Auto(FreeOptimizer):
 
         It is 0 before the first step. Each tensor's own S is ``state[param]["step_size"]``.
         """
-        ledger, sizes = self._ledger(), []
-        for group, pace in zip(self.param_groups, self._paces(ledger.read()), strict=True):
+        sizes = []
+        for group, pace in zip(self.param_groups, self.multipliers(), strict=True):
             found = [(p.numel(), float(s["step_size"])) for p, s in self._stepped(group)]
             total = sum(count * min(size, group["max_step_size"] or size) for count, size in found)
-            sizes.append(float(pace) * total / max(sum(count for count, _ in found), 1))
+            sizes.append(pace * total / max(sum(count for count, _ in found), 1))
         return sizes
+
+    def multipliers(self) -> list[float]:
+        """γ for each group's next step: its place on the schedule, from 0 to 1."""
+        return list(self._paces(FloatOps, self._saved_numbers(), _CPU).values())
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """Within the block, the model holds the average of its recent weights.
 
         Those are the ones to validate and to ship when the steps have not decayed. On exit the
-        weights are restored to the bit, from a copy that is held meanwhile.
+        weights are restored to the bit, from a copy that the optimizer's state holds meanwhile.
+        So a checkpoint of both from inside the block is one to ship, and one to resume.
 
         >>> import coinstep, torch
         >>> model = torch.nn.Linear(2, 1)
         >>> with coinstep.Auto(model.parameters()).averaged():
         ...     best = {name: value.clone() for name, value in model.state_dict().items()}
         """
-        held = [pair for group in self.param_groups for pair in self._stepped(group)]
-        held = [] if self._averaging else held
-        kept, before = [param.detach().clone() for param, _ in held], self._averaging
+        if self._averaging:
+            yield
+            return
         try:
-            self._averaging = True
-            with torch.no_grad():
-                for param, state in held:
-                    # A tensor that has stopped moving has had its last value ever since.
-                    share = state["last_moved"] / state["taken"].clamp(min=1)
-                    average = state["start"].to(param) + state["average"].to(param)
-                    param.lerp_(average, float(share) ** self.config.average_memory)
+            self.hold_average()
             yield
         finally:
-            with torch.no_grad():
-                for (param, _), value in zip(held, kept, strict=True):
-                    param.copy_(value)
-            self._averaging = before
+            self.restore_weights()
+
+    @torch.no_grad()
+    def hold_average(self) -> None:
+        """Enter `averaged()`, for callers that have no block to put around their work."""
+        self._averaging = True
+        for param, state in (pair for group in self.param_groups for pair in self._stepped(group)):
+            if TRAINING_WEIGHTS not in state:
+                state[TRAINING_WEIGHTS] = param.detach().clone()
+                # A tensor that has stopped moving has had its last value ever since.
+                share = float(state["last_moved"] / state["taken"].clamp(min=1))
+                average = state["start"].to(param) + state["average"].to(param)
+                param.lerp_(average, share**self.config.average_memory)
+
+    @torch.no_grad()
+    def restore_weights(self, *, keep_average: bool = False) -> None:
+        """Leave `averaged()`. With `keep_average`, the model stays as it is for good."""
+        for param, state in self.state.items() if self._averaging or self._may_hold_average else ():
+            if TRAINING_WEIGHTS in state and not keep_average:
+                param.copy_(state[TRAINING_WEIGHTS])
+            state.pop(TRAINING_WEIGHTS, None)
+        self._averaging = self._may_hold_average = False
 
     def finish(self, steps: int) -> None:
         """Decay to zero over the next `steps`, from the present level, whatever was planned."""
         _STEPS("steps", steps)
         if not any(self.state.values()):
             group = next(group for group in self.param_groups if group["params"])
-            complete_state(self, group, group["params"][0])
+            self._complete_state(group, group["params"][0])
         ledger = self._ledger()
         shared = ledger.read()
-        level = reduce(ledger.ops.maximum, self._paces(shared))
+        level = reduce(ledger.ops.maximum, self._paces(ledger.ops, shared, ledger.device).values())
         shared.finish_at, shared.finish_slope = shared.taken + steps, level / steps
         ledger.write(shared)
 
@@ -179,6 +194,18 @@ class Auto(FreeOptimizer):
         super()._check_group(group)
         if group.get("epochs") and group["total_steps"] is None:
             raise ValueError("epochs needs total_steps, to know how many steps an epoch has")
+
+    def _check_params(self) -> None:
+        self._require_matrices()
+
+    def _adopt(self, group: Group, entries: list[tuple[Tensor, dict[str, Any]]]) -> None:
+        """A script that now asks for more steps gets them."""
+        asked = self.param_groups[0]["total_steps"]
+        if asked and asked > (group.get("total_steps", math.inf) or 0):
+            group["total_steps"] = asked
+            for _, entry in entries:
+                if entry.get("finish_at", math.inf) < asked:
+                    entry["finish_at"] = 0.0
 
     def _direction(self, param: Tensor) -> Direction:
         return self.config.matrices if is_matrix(param) else self.config.vectors
@@ -207,7 +234,7 @@ class Auto(FreeOptimizer):
     def _forget(self) -> None:
         super()._forget()
         self._buckets: dict[Hashable, AutoBucket] = {}
-        self._overrun, self._said = Mirror(), False
+        self._averaging, self._may_hold_average = False, True
 
     def _update(self, batches: list[Batch]) -> None:
         if self._averaging:
@@ -215,62 +242,54 @@ class Auto(FreeOptimizer):
         if not (batches := self._playing(batches)):
             return
         require_no_capture("Auto", batches)
-        buckets, ledger = self._sort(batches), self._ledger()
+        if self._may_hold_average:
+            self.restore_weights()
+        work, ledger = self._sort(batches), self._ledger()
         ops, shared = ledger.ops, ledger.read()
-        (squares,) = self._total([[bucket.measure()] for bucket in buckets])
-        sound, skipped = (squares > 0) & (squares < math.inf), shared.skipped
-        shared.skipped = ops.where(squares < math.inf, skipped, skipped + 1)
-        if isinstance(sound, Tensor) or sound:
-            paces = dict(zip(map(id, self.param_groups), self._paces(shared), strict=True))
-            left = (self.param_groups[0]["total_steps"] or math.inf) - shared.taken
-            AutoBucket.welcome(buckets, self.config, self.param_groups, ops.maximum(left, 1.0))
-            shared.taken = ops.where(sound, shared.taken + 1, shared.taken)
-            for bucket in buckets:
-                bucket.step(ops.where(sound, paces[id(bucket.group)], 0.0), shared.taken)
-            self._check_end(ops, shared)
-        ledger.write(shared)
-        self._report(shared.skipped, skipped, "not finite")
+        paces = self._paces(ops, shared, ledger.device)
+        left = (self.param_groups[0]["total_steps"] or math.inf) - shared.taken
+        (squares,) = self._total(batches, [[bucket.measure(some)] for bucket, some in work.items()])
+        # Each tensor limits its own spikes, so the guard only skips and reports.
+        accepted = self._judge(ops, shared, squares).accepted
+        if isinstance(accepted, Tensor) or accepted:
+            AutoBucket.welcome(list(work), self.config, self.param_groups, ops.maximum(left, 1.0))
+            for bucket in work:
+                bucket.step(ops.where(accepted, paces[id(bucket.group)], 0.0), shared.taken)
+        self._check_end(self._close(shared))
 
-    def _sort(self, batches: list[Batch]) -> list[AutoBucket]:
+    def _sort(self, batches: list[Batch]) -> dict[AutoBucket, list[Batch]]:
         alike: dict[Hashable, list[Batch]] = defaultdict(list)
         for batch in batches:
             alike[id(batch.group), batch.device].append(batch)
-        for key, bucket in list(self._buckets.items()):
-            if not bucket.is_current(alike.get(key, ())):
-                self._buckets.pop(key).dissolve()
-        for key, members in alike.items():
-            if key not in self._buckets:
-                directions = [self._direction(batch.params[0]) for batch in members]
-                self._buckets[key] = AutoBucket(members, self.config, directions)
-        return [self._buckets[key] for key in alike]
+        for key, some in alike.items():
+            if (old := self._buckets.get(key)) is None or not old.is_current(some):
+                if old is not None:
+                    old.dissolve()
+                # Batches of the same plan that are idle in this step may be back in the next.
+                idle = [b for b in old.batches if b.plan is some[0].plan] if old else []
+                members = list(dict.fromkeys([*some, *idle]))
+                directions = [self._direction(batch.members[0]) for batch in members]
+                self._buckets[key] = AutoBucket(members, self.state, self.config, directions)
+        return {self._buckets[key]: some for key, some in alike.items()}
 
-    def _paces(self, shared: Any) -> list[Scalar]:
-        """γ for each group's next step. It also notes the peak of `lr` in `shared`."""
-        ledger, groups = self._ledger(), self.param_groups
-        ops, rates = ledger.ops, [move(group["lr"], ledger.device) for group in groups]
-        highest = reduce(ops.maximum, rates)
-        named = [g[key] for g in groups for key in ("initial_lr", "max_lr") if key in g]
-        peaks = [shared.peak_lr, highest, *(move(rate, ledger.device) for rate in named)]
-        shared.peak_lr = reduce(ops.maximum, peaks)
+    def _paces(self, ops: Any, shared: Any, device: torch.device) -> dict[int, Scalar]:
+        """γ for each group's next step, by the group's id."""
+        rates = self._relative_rates(ops, shared, device)
         own: Scalar = 1.0
-        if total_steps := groups[0]["total_steps"]:
+        if total_steps := self.param_groups[0]["total_steps"]:
             own = self.config.curve.decay(ops, shared.taken, total_steps)
         finishing = shared.finish_slope * ops.maximum(shared.finish_at - shared.taken, 1.0)
         own = ops.where(shared.finish_at > 0, finishing, own)
-        level = ops.minimum(highest / (shared.peak_lr + TINY), own)
-        return [level * rate / (highest + TINY) for rate in rates]
+        lower = ops.minimum(own / (reduce(ops.maximum, rates.values()) + TINY), 1.0)
+        return {key: lower * rate for key, rate in rates.items()}
 
-    def _check_end(self, ops: Any, shared: Any) -> None:
+    def _check_end(self, seen: Any) -> None:
         planned = self.param_groups[0]["total_steps"] or math.inf
-        end = ops.where(shared.finish_at > 0, shared.finish_at, planned)
-        if not self._said and self._overrun.read(shared.taken - end) > 0:
-            self._said = True
-            finished = shared.finish_at > 0
-            limit = "the end of finish()" if finished else f"total_steps={planned}"
-            advice = "" if finished else ". To train on, raise total_steps in every group"
-            warnings.warn(
-                f"Auto has gone past {limit}, and its steps stay as short as the last one{advice}",
-                stacklevel=2,
+        if seen.taken > (seen.finish_at or planned):
+            limit = "the end of finish()" if seen.finish_at else f"total_steps={planned}"
+            advice = "" if seen.finish_at else ". To train on, raise total_steps in every group"
+            self._warn_once(
+                f"has gone past {limit}, and its steps stay as short as the last one{advice}"
             )
 
     def _stepped(self, group: Group) -> list[tuple[Tensor, dict[str, Any]]]:

@@ -3,51 +3,69 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._base import Batch, Group, unless_zero
 from .._base.buckets import AGE, ParamBucket, number_slots
-from .._base.matrices import is_matrix, matrices_of, whole_real
-from .._engine import Mirror, Scalar, move
+from .._base.matrices import is_matrix, matrices_of
+from .._engine import Mirror, Scalar, move, private
 from ..directions import Direction
-from ..step_sizes.first_guess import Guess, look_at
+from ..step_sizes.first_guess import Guess, look_at_param
 from . import auto_rules as rules
 
-NUMBERS = (AGE, "count", "last_moved", "grad_unit", "grad_mean_square", *Guess._fields)
+NUMBERS = (AGE, "count", "last_moved", "grad_unit", "grad_mean_square", "surge", *Guess._fields)
 """What `Auto` keeps for each tensor, besides what its direction and its step-size rule do."""
-SCRATCH = ("size", "share", "moving", "pace", "gain", "scale")
+SCRATCH = ("size", "share", "moving", "pace", "gain", "scale", "renewed")
 SHORTEST_EPOCH = 25
 """Shorter epochs count as this many steps: learning takes some, however little data there is."""
 MOST_EPOCHS = 20
 """More epochs than this make the decay no stronger."""
+_zero = private.foreach("zero_")
 
 
 class AutoBucket(ParamBucket):
     def __init__(
-        self, batches: Sequence[Batch], config: rules.AutoConfig, directions: Sequence[Direction]
+        self,
+        batches: Sequence[Batch],
+        states: Mapping[Tensor, dict[str, Any]],
+        config: rules.AutoConfig,
+        directions: Sequence[Direction],
     ) -> None:
-        slots = number_slots(batches[0].params[0], (*NUMBERS, *config.step_size.state))
-        super().__init__(batches, slots, SCRATCH, rules.SUMS)
+        slots = number_slots(batches[0].members[0], (*NUMBERS, *config.step_size.state))
+        super().__init__(batches, states, slots, SCRATCH, rules.SUMS)
         self.config, self.group, self._mean = config, batches[0].group, Mirror()
-        self._choose_rates = rules.choose_rates(config.step_size, config.curve)
+        self._choose_rates = rules.choose_rates(
+            config.step_size, config.curve, config.renewed_count
+        )
         self.set("size", [math.prod(matrices_of(param, self.group)) for param in self.params])
         torch.div(
             self.numbers["size"], self.numbers["size"].sum().clamp(min=1), out=self.numbers["share"]
         )
         self._newcomers = [row for row, age in enumerate(self.ages) if not age]
-        self._work = []
+        self._work = {}
+        self._playing: Sequence[Batch] = ()
         for batch, direction, span in zip(batches, directions, self.spans, strict=True):
+            batch.states = self.states[span]
             numbers = {name: vector[span] for name, vector in self.numbers.items() if name != AGE}
             preconditioner = direction.bind(batch, numbers, [int(age) for age in self.ages[span]])
-            self._work.append((batch, preconditioner, numbers, self.sums[:, span]))
+            self._work[batch] = preconditioner, numbers, self.sums[:, span], self.ages[span]
 
-    def measure(self) -> Scalar:
-        """Fill the sums, and return the squared norm of all the gradients."""
-        for batch, _, _, sums in self._work:
-            batch.run(rules.measure, out=sums)
+    def measure(self, playing: Sequence[Batch]) -> Scalar:
+        """Fill the sums of this step's batches, and return the squared norm of their gradients.
+
+        To the rules, a tensor that is idle is one whose gradient is zero.
+        """
+        self._playing = playing
+        if len(playing) < len(self.batches):
+            self.sums.zero_()
+        for batch in playing:
+            batch.run(rules.measure, out=(sums := self._work[batch][2]))
+            if batch.idle:
+                _zero([sums[:, row] for row in batch.idle])
         return move(self.numbers["grad_squares"].sum(), self.device)
 
     @staticmethod
@@ -66,10 +84,7 @@ class AutoBucket(ParamBucket):
             for row in bucket._newcomers
             if bucket.params[row].numel()
         ]
-        looks = [
-            look_at(whole_real(param), matrices_of(param, group), is_matrix(param))
-            for param, _, group in joining
-        ]
+        looks = [look_at_param(param, group) for param, _, group in joining]
         alone = not any(is_matrix(param) for group in groups for param in group["params"])
         guesses = config.first_guess(looks, alone, left)
         for (param, state, _), guess in zip(joining, guesses, strict=True):
@@ -87,11 +102,12 @@ class AutoBucket(ParamBucket):
         if epochs := group["epochs"]:
             epoch = max(group["total_steps"] / min(epochs, MOST_EPOCHS), SHORTEST_EPOCH)
             fading, forgetting = 1 / epoch, 1 / (config.decay_epochs * epoch)
-        self.ages += 1
         (mean,) = self.run(self._choose_rates, pace=pace, cap=cap, taken=taken, fading=fading)
         group["step_size"] = self._mean.read(mean)
         momentum: dict[str, Any] = {"momentum": config.momentum, "nesterov": config.nesterov}
-        for batch, preconditioner, numbers, _ in self._work:
+        for batch in self._playing:
+            preconditioner, numbers, _, ages = self._work[batch]
+            ages += 1
             buffers, matrices = preconditioner.buffers(), is_matrix(batch.params[0])
             batch.run(rules.gather_momentum, extra=buffers, per_tensor=numbers, **momentum)
             preconditioner.precondition(buffers)
@@ -110,5 +126,5 @@ class AutoBucket(ParamBucket):
 
     def dissolve(self) -> None:
         super().dissolve()
-        for _, preconditioner, _, _ in self._work:
+        for preconditioner, *_ in self._work.values():
             preconditioner.dissolve()

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from .._base.options import AT_LEAST_ONE, DECAY, POSITIVE, check_fields
+from .._base.options import AT_LEAST_ONE, DECAY, POSITIVE, Range, check_fields
 from .._engine import TINY, Rule
 from ..directions import Adam, Direction, Soap
 from ..schedules import LinearDecay
@@ -18,6 +19,9 @@ LEAST_SPIKE = 9
 """Gradient number t is clipped to √max(t, this) times the recent root mean square."""
 MEMORY = 4
 """That root mean square covers the last quarter of the run."""
+LOUD, SURGE_WEIGHT, SURGE = 2.0, 0.25, 0.75
+"""The task has changed if gradients of over twice that size make up this share of an average that
+gives the newest this weight. That takes five in a row."""
 UNSET = 0.2
 """The size that a loose number is taken to have if it starts at zero."""
 
@@ -34,13 +38,15 @@ class AutoConfig:
         curve: the warm-up and the decay.
         momentum: what is left of the momentum after a step.
         nesterov: the newest gradient's extra share in the update.
+        renewed_count: when the task changes, a tensor goes on as if it had taken only this many
+            steps, so that its averages forget the old task. Infinity turns that off.
         average_memory: `averaged()` covers the last `1 / average_memory` of the run.
         decay_epochs: with `epochs`, fresh matrices decay with a timescale of this many epochs.
 
     >>> import coinstep, torch
     >>> config = coinstep.AutoConfig(matrices=coinstep.directions.Soap(block_size=256))
     >>> coinstep.Auto(torch.nn.Linear(2, 2).parameters(), config=config).config.momentum
-    0.8
+    0.7
     """
 
     matrices: Direction = Soap()  # noqa: RUF009  (frozen, as are the four below)
@@ -48,13 +54,20 @@ class AutoConfig:
     first_guess: FirstGuess = FirstGuess()  # noqa: RUF009
     step_size: StepSizeRule = Bettor()  # noqa: RUF009
     curve: LinearDecay = LinearDecay()  # noqa: RUF009
-    momentum: float = 0.8
+    momentum: float = 0.7
     nesterov: float = 0.3
+    renewed_count: float = 20.0
     average_memory: float = 12.0
     decay_epochs: float = 2.0
 
     def __post_init__(self) -> None:
-        check_fields(self, momentum=DECAY, average_memory=AT_LEAST_ONE, decay_epochs=POSITIVE)
+        check_fields(
+            self,
+            momentum=DECAY,
+            renewed_count=Range("(", SETTLING, math.inf, "]"),
+            average_memory=AT_LEAST_ONE,
+            decay_epochs=POSITIVE,
+        )
 
 
 SUMS = ("grad_squares", "displacement_squares", "grad_dot_displacement")
@@ -83,8 +96,15 @@ def limit_gradient(ops: Any, x: Any, moving: Any) -> Any:
     return ops.sqrt(kept / (x.grad_mean_square + TINY))
 
 
+def notice_change(ops: Any, x: Any, loudness: Any, renewed_count: float) -> None:
+    """A lone large gradient is a rare example, but a run of them is a new task."""
+    x.surge = ops.lerp(x.surge, ops.where(loudness > LOUD, 1.0, 0.0), x.moving * SURGE_WEIGHT)
+    x.renewed = ops.where((x.surge > SURGE) & (x.count > renewed_count), x.moving, 0.0)
+    x.count = ops.where(x.renewed > 0, renewed_count, x.count)
+
+
 @cache
-def choose_rates(step_size: StepSizeRule, curve: LinearDecay) -> Rule:
+def choose_rates(step_size: StepSizeRule, curve: LinearDecay, renewed_count: float) -> Rule:
     """The rule over each tensor's numbers. It returns the step size's share of its mean."""
 
     def rule(ops: Any, x: Any, *, pace: Any, cap: Any, taken: Any, fading: Any) -> tuple[Any]:
@@ -94,6 +114,7 @@ def choose_rates(step_size: StepSizeRule, curve: LinearDecay) -> Rule:
         x.count, x.last_moved = x.count + x.moving, ops.where(moving, taken, x.last_moved)
         x.pace = x.moving * pace * curve.warm_up(ops, x.count)
         loudness = limit_gradient(ops, x, moving)
+        notice_change(ops, x, loudness, renewed_count)
         norms = ops.sqrt(x.grad_squares) * ops.sqrt(x.displacement_squares)
         betting = moving & (x.count > 1)
         cosine = ops.where(betting, x.grad_dot_displacement / (norms + TINY), 0.0)

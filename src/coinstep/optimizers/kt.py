@@ -6,7 +6,9 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from .._base import Batch, FreeOptimizer, Group, ParamsT, unless_zero
+from .._base import Batch, FreeOptimizer, Group, ParamsT, guard, unless_zero
+from .._base.free import PEAK_LR
+from .._base.ledger import commit
 from .._base.options import NON_NEGATIVE, POSITIVE
 from .._engine import TINY
 from ._gradient import gradient
@@ -33,14 +35,14 @@ class KT(FreeOptimizer):
 
         c = −g / max(bound, the largest ‖g‖ so far)
         W ← W + ⟨c, bet⟩    θ ← θ + c    bet ← W·θ / (t + 1)
-        w ← w + lr · (bet − old bet)
+        w ← w + γ · (bet − old bet)
 
     It suits convex problems, and learning how betting works. For networks use `Auto`.
 
     Args:
         w: The starting wealth, in the units of the weights.
         weight_decay: Adds this multiple of the weight to its gradient.
-        lr: A multiplier on the moves, for schedules and groups.
+        lr: Only its ratios count, between groups and over time: γ is `lr` over its peak.
         bound: A known bound on the gradient's norm. The textbook game has 1; 0 learns it.
 
     >>> import coinstep, torch
@@ -56,10 +58,8 @@ class KT(FreeOptimizer):
 
     _ranges: ClassVar = {"w": POSITIVE, "bound": NON_NEGATIVE}
     _model_wide = ("w", "bound")
-    _shared_start: ClassVar = {
-        **FreeOptimizer._shared_start,
-        **{"growth": 1.0, "rounds": 0.0, "reach": 1.0},
-    }
+    _shared_start: ClassVar = {**guard.START, **PEAK_LR, "growth": 1.0, "rounds": 0.0, "reach": 1.0}
+    _format_1_numbers = ("growth", "rounds", "reach")
 
     def __init__(
         self,
@@ -78,7 +78,7 @@ class KT(FreeOptimizer):
     @property
     def wealth(self) -> float:
         """What the bettor has to bet with."""
-        return float(self.param_groups[0]["w"] * self._ledger().read().growth)
+        return float(self.param_groups[0]["w"] * self._saved_numbers().growth)
 
     def _buffers(self, group: Group, param: Tensor) -> tuple[str, ...]:
         return ("outcome_sum",)
@@ -90,10 +90,10 @@ class KT(FreeOptimizer):
         ops, shared = ledger.ops, ledger.read()
         decays = [unless_zero(batch.group["weight_decay"]) for batch in batches]
         grads, agreement, outcomes, weights = self._total(
-            [b.run(measure, weight_decay=d) for b, d in zip(batches, decays, strict=True)]
+            batches, [b.run(measure, weight_decay=d) for b, d in zip(batches, decays, strict=True)]
         )
-        sound = self._screen(ops, shared, ops.sqrt(grads))
-        bound = ops.maximum(shared.peak, options["bound"]) + TINY
+        accepted, clip, peak, _ = self._judge(ops, shared, grads)
+        bound = ops.maximum(peak, options["bound"]) / clip + TINY
         old_stake = options["w"] * shared.growth / (shared.rounds + 1)
 
         # The model is never farther than twice `reach` from its start. A larger bet was not really
@@ -101,15 +101,12 @@ class KT(FreeOptimizer):
         reach = ops.maximum(shared.reach, ops.sqrt(weights))
         placed = 1 / ops.maximum(old_stake * ops.sqrt(outcomes) / (2 * reach), 1.0)
         gain = -agreement / bound / (shared.rounds + 1) * placed
-        shared.growth = ops.where(sound, shared.growth * (1 + gain), shared.growth)
-        shared.reach = ops.where(sound, reach, shared.reach)
-        shared.rounds = ops.where(sound, shared.rounds + 1, shared.rounds)
-        ledger.write(shared)
+        growth, rounds = shared.growth * (1 + gain), shared.rounds + 1
+        commit(ops, shared, accepted, growth=growth, reach=reach, rounds=rounds)
 
-        stakes = {
-            "old_stake": old_stake,
-            "stake": options["w"] * shared.growth / (shared.rounds + 1),
-        }
+        rates = self._relative_rates(ops, shared, ledger.device)
+        stakes = {"old_stake": old_stake, "stake": options["w"] * growth / (rounds + 1)}
         for batch, decay in zip(batches, decays, strict=True):
-            gate = self._gate(batch, sound)
-            batch.run(kt, gate=gate, lr=batch.lr, bound=bound, weight_decay=decay, **stakes)
+            gate, rate = self._gate(batch, accepted), rates[id(batch.group)]
+            batch.run(kt, gate=gate, lr=rate, bound=bound, weight_decay=decay, **stakes)
+        self._close(shared)

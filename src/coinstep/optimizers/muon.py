@@ -89,6 +89,9 @@ class Muon(Optimizer):
         )
         super().__init__(params, defaults, compact, executor)
 
+    def _check_params(self) -> None:
+        self._require_matrices()
+
     def _kind(self, group: Group, param: Tensor) -> Hashable:
         """The shape of the stack, or None for AdamW."""
         return as_matrices(param, group) if group.get("orthogonalize", True) else None

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import math
+import warnings
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from .._base import Batch, FreeOptimizer, Group, ParamsT, Slot, guard, squares, unless_zero
-from .._base.ledger import SHARED, as_vector
+from .._base.ledger import commit
 from .._base.options import POSITIVE, Range, optional, whole
 from .._base.sample import Sample, every, sample_slot
-from .._base.sharding import add_over, local
+from .._base.sharding import local
 from .._engine import TINY, Scalar, move
 from ._gradient import gradient
+
+SUSPICIOUS_LR = 0.05
+_REPORTED = ("d", "d_max", "d_numerator", "d_denom", "d_hat")
+"""Copies from the ledger in each group, where training scripts for prodigyopt look for them."""
 
 
 def estimate(ops: Any, x: Any, *, beta3: Any, gain: Any, coupled: Any) -> tuple[Any, ...]:
@@ -88,10 +93,9 @@ class Prodigy(FreeOptimizer):
     }
     _model_wide = ("beta3", "d0", "d_coef", "growth_rate", "use_bias_correction", "fsdp_in_use")
     _optional_state = ("exp_avg",)
-    _shared_start: ClassVar = {
-        **FreeOptimizer._shared_start,
-        **{"d": 0.0, "d_max": 0.0, "numerator": 0.0, "k": 0.0},
-    }
+    _shared_start: ClassVar = {**guard.START, **dict.fromkeys((*_REPORTED, "k"), 0.0)}
+    _format_1_numbers = ("d", "d_max", "d_numerator", "k")
+    _optional_options = _REPORTED
 
     def __init__(
         self,
@@ -127,15 +131,24 @@ class Prodigy(FreeOptimizer):
             growth_rate=growth_rate,
             fsdp_in_use=fsdp_in_use,
             slice_p=slice_p,
-            # Copies from the ledger, where training scripts for prodigyopt look for them.
             d=d0,
+            d_max=d0,
+            d_numerator=0.0,
+            d_denom=0.0,
+            d_hat=d0,
             k=0,
         )
         super().__init__(params, defaults, compact, executor)
+        if 0 < (lr := max(float(group["lr"]) for group in self.param_groups)) < SUSPICIOUS_LR:
+            warnings.warn(
+                f"Prodigy finds its own step size, and lr={lr:g} only multiplies it, so training "
+                "will be slow. Leave lr at 1",
+                stacklevel=2,
+            )
 
     def step_sizes(self) -> list[float]:
         """γd for each group."""
-        d = max(float(self._ledger().read().d), self.param_groups[0]["d0"])
+        d = max(self._saved_numbers().d, self.param_groups[0]["d0"])
         return [d * float(group["lr"]) for group in self.param_groups]
 
     def _buffers(self, group: Group, param: Tensor) -> tuple[str, ...]:
@@ -148,21 +161,21 @@ class Prodigy(FreeOptimizer):
             slots["s"] = slots["p0"] = sample_slot(param, slots["exp_avg_sq"], group["slice_p"])
         return slots
 
-    def _start(self, group: Group, param: Tensor, condition: Scalar = True) -> None:
-        p0, weights = local(self.state[param]["p0"]), local(param)
-        weights = every(group["slice_p"], weights) if group["slice_p"] > 1 else weights
-        p0.copy_(torch.where(condition > 0, weights, p0) if torch.is_tensor(condition) else weights)
+    def _note_start(self, group: Group, param: Tensor) -> None:
+        """Set w₀ if the tensor has yet to move. It may have been loaded after a dummy step."""
+        p0, squares = (local(self.state[param][key]) for key in ("p0", "exp_avg_sq"))
+        weights = every(group["slice_p"], param) if group["slice_p"] > 1 else local(param)
+        p0.copy_(torch.where(squares.any(), p0, weights))
 
     def _adopt(self, group: Group, entries: list[tuple[Tensor, dict[str, Any]]]) -> None:
-        if "d_numerator" in group:
-            numbers = {"d": group["d"], "k": group["k"], "taken": math.inf}
-            numbers |= {"d_max": group.pop("d_max"), "numerator": group.pop("d_numerator")}
-            for param, entry in entries:
+        for param, entry in entries:
+            if "d_numerator" in group and "p0" in entry and "d" not in entry:
                 # prodigyopt keeps both flat, and a start of all zeros as a single number.
                 entry["p0"] = entry["p0"].expand_as(entry["s"])
                 if group["slice_p"] == 1 and entry["s"].numel() == param.numel():
                     entry.update({key: entry[key].reshape(param.shape) for key in ("s", "p0")})
-                entry[SHARED] = as_vector({**self._shared_start, **numbers})
+                entry |= {key: group.get(key, start) for key, start in self._shared_start.items()}
+                entry["taken"] = math.inf
                 del entry["step"]
 
     def _update(self, batches: list[Batch]) -> None:
@@ -175,41 +188,38 @@ class Prodigy(FreeOptimizer):
         d = ops.maximum(shared.d, d0)
         unit = d * (1 - beta2**t) ** 0.5 / (1 - beta1**t) if options["use_bias_correction"] else d
 
-        passes, sums = [], []
+        passes, sums, boost = [], [], shared.boost
         for batch in batches:
-            group, rate = batch.group, unit * batch.lr
-            # The weights may have been loaded since a dummy step made the state.
-            if self._screened < 3 if isinstance(shared.k, Tensor) else shared.k == 0:
-                for param in batch.params:
-                    self._start(group, param, move(shared.k == 0, batch.device))
+            group, rate = batch.group, unit * move(batch.group["lr"], ledger.device)
+            unmoved = not isinstance(shared.k, Tensor) and not shared.k
+            for param in batch.params if unmoved else batch.newcomers(True):
+                self._note_start(group, param)
             decay = unless_zero(group["weight_decay"])
-            history = {
-                "beta3": beta3,
-                "gain": d / d0 * (d if group["safeguard_warmup"] else rate),
-                "coupled": None if group["decouple"] else decay,
-            }
             sample = Sample(batch, group["slice_p"], "s", "p0") if group["slice_p"] > 1 else None
-            grads, progress, norm = (sample or batch).run(estimate, **history)
+            gain = d / d0 * (d if group["safeguard_warmup"] else rate)
+            history = {"beta3": beta3, "coupled": None if group["decouple"] else decay}
+            grads, progress, norm = (sample or batch).run(estimate, gain=boost * gain, **history)
             grads = batch.run(squares)[0] if sample else grads
-            sums.append([grads, d / d0 * rate * progress, norm])
-            passes.append((batch, sample, rate, decay, history))
-        totals = self._total(sums)
-        # FSDP1 marks the parameters that it has flattened, and prodigyopt goes by that too.
-        flat_shards = options["fsdp_in_use"] or hasattr(batches[0].params[0], "_fsdp_flattened")
-        if flat_shards and not any(batch.peers for batch in batches):
-            totals = add_over([torch.distributed.group.WORLD], totals, ledger.device)
-        sound = self._estimate_d(ops, shared, d, beta3, *totals)
-        ledger.write(shared)
+            sums.append([grads, boost * d / d0 * rate * move(progress, ledger.device), norm])
+            passes.append((batch, sample, rate, decay, gain, history))
+        grads, progress, norm = self._total(batches, sums)
+        verdict = self._judge(ops, shared, grads)
+        factor = verdict.clip * verdict.boost
+        # Sums that were taken with the wrong factor for the gradient must not move d.
+        trusted = verdict.accepted & (factor == boost)
+        self._estimate_d(ops, shared, trusted, d, beta3 * shared.d_numerator + progress, norm)
+        commit(ops, shared, verdict.accepted, k=t)
 
         new_d = ops.maximum(shared.d, d0)
-        eps_scale = new_d * guard.eps_scale(ops, shared.peak)
-        for batch, sample, rate, decay, history in passes:
-            group, gate = batch.group, self._gate(batch, sound)
+        eps_scale = new_d * verdict.eps_scale(ops)
+        for batch, sample, rate, decay, gain, history in passes:
+            group, gate = batch.group, self._gate(batch, verdict.accepted)
+            history["gain"] = factor * gain
             batch.run(
                 prodigy,
                 gate=gate,
-                d=d,
-                new_d=new_d,
+                d=factor * d,
+                new_d=factor * new_d,
                 rate=rate,
                 beta1=unless_zero(group["betas"][0]),
                 beta2=group["betas"][1],
@@ -220,20 +230,17 @@ class Prodigy(FreeOptimizer):
             )
             if sample:
                 sample.run(remember, gate=gate, **history)
-        for group in self.param_groups:
-            group["d"], group["k"] = new_d, shared.k
+        if (seen := self._close(shared)).d:
+            for group in self.param_groups:
+                group.update({name: getattr(seen, name) for name in _REPORTED}, k=int(seen.k))
 
     def _estimate_d(
-        self, ops: Any, shared: Any, d: Scalar, beta3: float, *totals: Scalar
-    ) -> Scalar:
-        grads, progress, norm = totals
+        self, ops: Any, shared: Any, trusted: Scalar, d: Scalar, numerator: Scalar, norm: Scalar
+    ) -> None:
         options = self.param_groups[0]
-        sound = self._screen(ops, shared, ops.sqrt(grads))
-        numerator = beta3 * shared.numerator + progress
         d_hat = ops.where(norm > 0, options["d_coef"] * numerator / (norm + TINY), 0.0)
         d_max = ops.maximum(ops.maximum(shared.d_max, d), d_hat)
         # The first rise from d0 is free of the limit on growth.
         d = ops.where(d == options["d0"], d_max, ops.minimum(d_max, d * options["growth_rate"]))
-        for name, new in dict(d=d, d_max=d_max, numerator=numerator, k=shared.k + 1).items():
-            setattr(shared, name, ops.where(sound, new, getattr(shared, name)))
-        return sound
+        estimates = dict(zip(_REPORTED, (d, d_max, numerator, norm, d_hat), strict=True))
+        commit(ops, shared, trusted, **estimates)

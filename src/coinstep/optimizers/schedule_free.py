@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from .._base import Batch, Group, Optimizer, ParamsT, unless_zero
-from .._base.ledger import GROUP, Ledger, as_vector
+from .._base.ledger import Ledger
+from .._base.migrations import GROUP, name_numbers
 from .._base.options import FINITE, NON_NEGATIVE, POSITIVE
-from .._engine import TINY, move
+from .._engine import TINY, Mirror, move
 
 
 def schedule_free(
@@ -33,7 +35,7 @@ def schedule_free(
     x.lead = (x.lead - lr * beta1 * direction) * (1 - share)
 
 
-class ScheduleFreeAdamW(Optimizer):
+class AdamWScheduleFree(Optimizer):
     """A drop-in for `schedulefree.AdamWScheduleFree`: averaging in place of a decaying rate.
 
     z takes Adam's steps u without momentum, x averages the z, and gradients are taken at y::
@@ -46,7 +48,7 @@ class ScheduleFreeAdamW(Optimizer):
 
     >>> import coinstep, torch
     >>> weight = torch.tensor([1.0], requires_grad=True)
-    >>> optimizer = coinstep.ScheduleFreeAdamW([weight], lr=0.5)
+    >>> optimizer = coinstep.AdamWScheduleFree([weight], lr=0.5)
     >>> for _ in range(300):
     ...     optimizer.zero_grad()
     ...     (weight - 5).square().sum().backward()
@@ -117,8 +119,11 @@ class ScheduleFreeAdamW(Optimizer):
                 )
             numbers = {name: float(group.pop(name)) for name in self._group_start}
             for _, entry in entries:
-                entry["lead"], entry[GROUP] = entry.pop("z"), as_vector(numbers)
+                entry.update(numbers, lead=entry.pop("z"))
             group["lead_is_z"] = True
+
+    def _migrate(self, group: Group, param: Tensor, state: dict[str, Any]) -> None:
+        name_numbers(state, GROUP, ("k", "lr_max", "weight_sum"))
 
     def _rebase(self, group: Group) -> None:
         """Finish loading the package's checkpoint. The model may have been loaded after it."""
@@ -136,6 +141,7 @@ class ScheduleFreeAdamW(Optimizer):
     def _forget(self) -> None:
         super()._forget()
         self._next: dict[Ledger, Any] = {}
+        self._rates: dict[Ledger, Mirror] = defaultdict(Mirror)
 
     def _update(self, batches: list[Batch]) -> None:
         batches = self._playing(batches)
@@ -146,7 +152,9 @@ class ScheduleFreeAdamW(Optimizer):
             self._rebase(group)
             ops, held, lr = ledger.ops, ledger.read(), move(batch.lr, ledger.device)
             k = held.k + 1
-            lr = group["scheduled_lr"] = lr * ops.minimum(k / max(group["warmup_steps"], 1), 1.0)
+            lr = lr * ops.minimum(k / max(group["warmup_steps"], 1), 1.0)
+            # A distributed checkpoint refuses a group's value that turns into a tensor.
+            group["scheduled_lr"] = self._rates[ledger].read(lr)
             held.lr_max = ops.maximum(held.lr_max, lr)
             weight = k ** group["r"] * held.lr_max ** group["weight_lr_power"]
             held.weight_sum = held.weight_sum + ops.where(lr > 0, weight, 0.0)
@@ -168,3 +176,7 @@ class ScheduleFreeAdamW(Optimizer):
         for ledger, held in self._next.items():
             ledger.write(held)
         self._next.clear()
+
+
+class ScheduleFreeAdamW(AdamWScheduleFree):
+    """`AdamWScheduleFree` under the paper's name. Some trainers call `eval()` only on the other."""

@@ -24,6 +24,8 @@ class StepSizeRule(Protocol):
     def update(self, ops: Any, x: Any, cosine: Any, loudness: Any, weight: Any) -> None:
         """Change `x.step_size`, after the tensor's gradient number `x.count`.
 
+        `x.renewed` is 1 on a step where the task has changed and the count was turned back.
+
         Args:
             cosine: between the gradient and W₀ − W. It is positive if the loss would fall, were
                 all the steps so far longer.
@@ -49,9 +51,11 @@ class Bettor:
             a start that is far too low. Kesten (1958) slowed a step count so.
         caution: how much faster t runs during a losing streak. The coin is short-sighted: it also
             loses on a tensor that is only of use later.
+        suspicion: while the gradients swell, wins are divided by 1 + this times the excess of
+            their mean square. Weights that run away win the coin too, as in a GAN.
     """
 
-    state: ClassVar[tuple[str, ...]] = ("rounds", "cosine_mean_square", "streak")
+    state: ClassVar[tuple[str, ...]] = ("rounds", "cosine_mean_square", "streak", "swell")
 
     stake: float = 1.6
     delay: float = 16.0
@@ -59,6 +63,7 @@ class Bettor:
     streak_beta: float = 0.9
     kesten: bool = True
     caution: float = 4.0
+    suspicion: float = 4.0
 
     def __post_init__(self) -> None:
         check_fields(self, delay=POSITIVE, memory=AT_LEAST_ONE, streak_beta=DECAY)
@@ -71,5 +76,9 @@ class Bettor:
         x.streak = ops.lerp(x.streak, coin, playing * (1 - self.streak_beta))
         sure = ops.minimum(ops.maximum(x.streak, 0.0), float(self.kesten))
         losing = ops.minimum(x.streak, 0.0)
-        x.rounds = x.rounds + weight * (1 - sure * sure + self.caution * losing * losing)
+        rounds = ops.where(x.renewed > 0, ops.minimum(x.rounds, x.count), x.rounds)
+        x.rounds = rounds + weight * (1 - sure * sure + self.caution * losing * losing)
+        x.swell = ops.lerp(x.swell, loudness * loudness, playing * (1 - self.streak_beta))
+        doubt = 1 + self.suspicion * ops.maximum(x.swell - 1, 0.0)
+        coin = ops.where(coin > 0, coin / doubt, coin)
         x.step_size = x.step_size * ops.exp(weight * coin * self.stake / (x.rounds + self.delay))

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._base.matrices import Matrices
-from .._base.options import POSITIVE, check_fields
+from .._base.matrices import Matrices, is_matrix, matrices_of, whole_real
+from .._base.options import POSITIVE, Group, check_fields
+from .._base.sharding import local
 from .._engine import TINY, Scalar, move
 from .._engine.scalars import TensorOps
 
@@ -59,12 +60,13 @@ def looks_trained(matrix: Tensor) -> Tensor:
     return overlaps | (kurtosis > max(SIGNIFICANT * math.sqrt(24 / lines.numel()), 0.5))
 
 
-def look_at(weights: Tensor, shape: Matrices, is_matrix: bool) -> Look:
-    """`weights` are real, and whole. The first matrix of a stack stands for all."""
-    matrix = weights.reshape(shape)[0]
+def look_at_param(param: Tensor, group: Group) -> Look:
+    """The first matrix of a stack stands for all."""
+    shape = matrices_of(param, group)
+    matrix = whole_real(param).reshape(shape)[0] if param.numel() else local(param).new_zeros(1, 1)
     dtype = torch.promote_types(matrix.dtype, torch.float32)
     rms = torch.linalg.vector_norm(matrix, dtype=dtype) / math.sqrt(matrix.numel())
-    return Look(shape, is_matrix, rms, looks_trained(matrix))
+    return Look(shape, is_matrix(param), rms, looks_trained(matrix))
 
 
 @dataclass(frozen=True)
@@ -103,33 +105,37 @@ class FirstGuess:
 
         `alone` says that the model has no matrices.
         """
+        haste = TensorOps.maximum(self.short_run / steps, 1.0) ** self.length_power
+        guesses = []
+        for look, discount in zip(looks, self.discounts(looks), strict=True):
+            fresh, reference = self._fresh(look, alone)
+            step_size = move(haste, fresh.device) * (discount * fresh)
+            guesses.append(Guess(step_size, (discount < 1).to(fresh.dtype), reference))
+        return guesses
+
+    def discounts(self, looks: Sequence[Look]) -> list[Tensor]:
+        """For tensors that join together: 1 for each fresh one, and less for each trained one."""
         if not looks:
             return []
         device = looks[0].rms.device
-        votes = torch.stack(
-            [(2.0 * x.trained - 1).to(device) * math.prod(x.shape) for x in looks]
-        ).sum()
-        haste = TensorOps.maximum(self.short_run / steps, 1.0) ** self.length_power
-        guesses = [self._guess(look, votes.to(look.rms.device) > 0, alone) for look in looks]
-        return [
-            guess._replace(step_size=move(haste, guess.step_size.device) * guess.step_size)
-            for guess in guesses
-        ]
+        votes = [(2.0 * look.trained - 1).to(device) * math.prod(look.shape) for look in looks]
+        mostly_trained, discounts = torch.stack(votes).sum() > 0, []
+        for look in looks:
+            (short, long), trained = sorted(look.shape[1:]), look.trained
+            if short < FEWEST_LINES or long < SHORTEST_LINE:
+                trained = trained | mostly_trained.to(trained.device)
+            factor = min(self.trained_width / max(short, 1), self.trained_most)
+            factor = factor if short >= FEWEST_LINES else self.trained_vector
+            discounts.append(torch.where(trained, factor, torch.ones_like(look.rms)))
+        return discounts
 
-    def _guess(self, look: Look, mostly_trained: Tensor, alone: bool) -> Guess:
-        short, long = sorted(look.shape[1:])
+    def _fresh(self, look: Look, alone: bool) -> tuple[Tensor, Tensor]:
+        """The step size of a fresh tensor, and its `Guess.reference`."""
         rms, none = look.rms, torch.zeros_like(look.rms)
-        trained = look.trained
-        if short < FEWEST_LINES or long < SHORTEST_LINE:
-            trained = trained | mostly_trained
         if look.is_matrix:
             usual = 1 / math.sqrt(3 * look.shape.columns)
             size = torch.where(rms < BLANK * min(usual, 0.1), self.blank, (rms * usual).sqrt())
-            fresh, reference = self.share * size, none
-        elif alone and long < SHORTEST_LINE:
-            fresh, reference = torch.where(rms > 0, self.loose * rms, self.vector), rms
-        else:
-            fresh, reference = none + self.vector, none
-        factor = min(self.trained_width / short, self.trained_most)
-        factor = factor if short >= FEWEST_LINES else self.trained_vector
-        return Guess(torch.where(trained, factor * fresh, fresh), trained.to(rms.dtype), reference)
+            return self.share * size, none
+        if alone and max(look.shape) < SHORTEST_LINE:
+            return torch.where(rms > 0, self.loose * rms, self.vector), rms
+        return none + self.vector, none
