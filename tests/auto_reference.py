@@ -87,7 +87,8 @@ class Soap:
             self.squares = (1 - weight) * self.squares + weight * squares
             v = self.squares + 1e-8 * grad_mean_square
         u = p.T @ momentum @ q / np.sqrt(v)
-        u = p @ (newton_schulz(u) if min(u.shape) >= 24 else u) @ q.T
+        table = max(u.shape) > max(16384, 4 * min(u.shape))
+        u = p @ (newton_schulz(u) if min(u.shape) >= 24 and not table else u) @ q.T
 
         pair_end = t + t % 2
         if self.blocks[side] and math.isqrt(4 * pair_end) > math.isqrt(4 * (pair_end - 2)):

@@ -21,7 +21,7 @@ settings.load_profile("quick")
 torch.set_num_threads(1)
 
 
-@pytest.fixture(params=[FUSED, "torch"])
+@pytest.fixture(params=dict.fromkeys([FUSED, "torch"]))
 def executor(request):
     return request.param
 
@@ -40,6 +40,6 @@ def two_threads():
 
 
 @pytest.fixture
-def as_accelerator(monkeypatch):
-    """Call it to make the CPU take an accelerator's path, where every scalar is a tensor."""
+def scalars_in_tensors(monkeypatch):
+    """Call it to keep every scalar in a tensor, as on a GPU. Triton's interpreter needs the CPU."""
     return lambda: monkeypatch.setattr(scalars, "HOSTS", set())

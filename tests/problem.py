@@ -11,7 +11,11 @@ import torch
 from torch import nn
 
 DEVICE = os.environ.get("COINSTEP_TEST_DEVICE", "cpu")
-FUSED = "numba" if DEVICE == "cpu" else "triton"
+FUSED = {"cpu": "numba", "cuda": "triton"}.get(DEVICE, "torch")
+if DEVICE == "sim":
+    import stand_in
+
+    stand_in.Factory().__enter__()
 if os.environ.get("COINSTEP_TEST_NO_BFLOAT16"):
     # As on a processor without bfloat16 instructions, where matrix products are float32.
     _found = {k: v for k, v in torch.cpu.get_capabilities().items() if "bf16" not in k}
@@ -38,7 +42,9 @@ def target(param):
 
 def distance(params):
     with torch.no_grad():
-        return sum((param - target(param)).abs().double().square().sum().item() for param in params)
+        return sum(
+            (param - target(param)).abs().cpu().double().square().sum().item() for param in params
+        )
 
 
 def params_of(optimizer):
@@ -112,5 +118,5 @@ def python(code, *args, **env):
 
 def finish(process):
     out, err = process.communicate(timeout=400)
-    assert process.returncode == 0, err
+    assert process.returncode == 0, out + err
     return out, err

@@ -6,6 +6,7 @@ import traceback
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -189,7 +190,9 @@ def under_fsdp1(row, folder, **options):
 
     model, optimizer = start()
     train(model, optimizer, range(HALF), share=my_share())
-    states = model.state_dict(), FullyShardedDataParallel.optim_state_dict(model, optimizer)
+    # FSDP1 gathers every state into one buffer, and counts on the move to the CPU to copy it.
+    with patch.object(torch.Tensor, "cpu", lambda tensor: tensor.clone()):
+        states = model.state_dict(), FullyShardedDataParallel.optim_state_dict(model, optimizer)
     saved = [through_file(states)]
     dist.broadcast_object_list(saved)
     unbroken = finish(model, optimizer)
@@ -256,7 +259,7 @@ def main():
     torch.set_num_threads(1)
     store = dist.FileStore(str(folder / f"store{ranks}"), ranks)
     dist.init_process_group(
-        "gloo", store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=90)
+        "gloo", store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=60)
     )
     results = {}
     for name in names:

@@ -10,7 +10,6 @@ from problem import (
     assert_equal,
     copies,
     descend,
-    distance,
     finish,
     noise,
     python,
@@ -60,8 +59,7 @@ def test_triton_crosses_chunks_and_stays_inside_its_tensor(offset):
 
 @off_gpu
 @over(TABLE)
-@pytest.mark.parametrize("executor", ["triton", "torch"])
-def test_scalars_kept_in_tensors_give_the_same_run(row, executor, as_accelerator):
+def test_scalars_kept_in_tensors_give_the_same_run(row, scalars_in_tensors):
     def run(executor):
         rate = torch.tensor(row.lr, dtype=torch.float64)
         optimizer = row(weights(dtype=torch.float64), lr=rate, executor=executor)
@@ -74,19 +72,10 @@ def test_scalars_kept_in_tensors_give_the_same_run(row, executor, as_accelerator
         rate.zero_()
         return descend(optimizer, 1)
 
-    with pytest.warns(UserWarning, match="skipped") if row.free else torch.enable_grad():
+    with pytest.warns(UserWarning, match="skipped|limited") if row.free else torch.enable_grad():
         expected = run("numba")
-    as_accelerator()
-    assert_close(run(executor), expected, rtol=1e-4, atol=1e-4)
-
-
-@off_gpu
-def test_the_guards_warning_arrives_without_waiting_for_the_device(as_accelerator):
-    as_accelerator()
-    optimizer = coinstep.COCOB(weights(), executor="torch")
-    descend(optimizer, 1)
-    with pytest.warns(UserWarning, match="skipped a step"):
-        descend(optimizer, 1, scale=math.nan)
+    scalars_in_tensors()
+    assert_close(run("triton"), expected, rtol=1e-4, atol=1e-4)
 
 
 def test_auto_refuses_a_cuda_graph_before_any_write(monkeypatch):
@@ -97,16 +86,46 @@ def test_auto_refuses_a_cuda_graph_before_any_write(monkeypatch):
     assert_equal(params, before)
 
 
-@off_gpu
-@pytest.mark.parametrize("executor", ["triton", "torch"])
-def test_auto_recovers_from_void_first_steps_on_an_accelerator(executor, as_accelerator):
-    as_accelerator()
-    optimizer = coinstep.Auto(weights(), executor=executor)
-    with pytest.warns(UserWarning, match="skipped"):
-        descend(optimizer, 2, scale=math.nan)
-    assert_equal(descend(optimizer, 16, scale=0.0), weights())
-    assert distance(descend(optimizer, 30)) < 0.5 * distance(weights())
-    assert optimizer.param_groups[0]["step_size"] > 0
+@pytest.mark.parametrize("fault", ["raises", "mixes up its options"])
+def test_a_kernel_that_fails_or_disagrees_is_never_used_and_is_reported_once(fault, monkeypatch):
+    from coinstep._engine import gpu
+
+    class Faulty:
+        def __init__(self, *key):
+            self.kernel = sound(*key)
+
+        def __getitem__(self, grid):
+            def launch(*args):
+                if fault == "raises":
+                    raise RuntimeError("no kernel image")
+                self.kernel[grid](*args[:4], *args[:3:-1])
+
+            return launch
+
+    sound = gpu.kernel
+    for name, value in ("kernel", Faulty), ("faults", []), ("_checked", set()):
+        monkeypatch.setattr(gpu, name, value)
+    with pytest.warns(UserWarning, match="slower than usual: a fused kernel") as said:
+        mine = descend(coinstep.AdamW(weights(), executor="triton"), 3)
+    assert sum(warning.category is UserWarning for warning in said) == 1
+    assert_close(mine, descend(torch.optim.AdamW(weights()), 3))
+
+
+def test_triton_is_the_default_on_cuda():
+    assert coinstep._engine.choose("auto", "cuda").executor == "triton"
+
+
+@over(TABLE)
+def test_triton_leaves_idle_tensors_alone(row):
+    def run(executor):
+        optimizer = row(params := weights([(6, 5), (4, 3), (5,)]), executor=executor)
+        for step in range(3):
+            optimizer.zero_grad()
+            set_grads(params[step:], step)
+            optimizer.step()
+        return params
+
+    assert_close(run("triton"), run("torch"), rtol=1e-3, atol=1e-3)
 
 
 @over(TABLE)

@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from problem import DEVICE, descend, through_file, weights
 from table import TABLE
 from torch import nn
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.testing import assert_close
 
 from coinstep._base.checkpoints import FORMAT
@@ -60,6 +62,22 @@ def test_it_opens_whole_and_goes_on_as_it_did(path):
         # Another machine may round a product or a sum the other way.
         tolerance = 2e-3 if params[0].dtype == torch.float32 else 2e-2
         assert_close(descend(optimizer, 2, start=9), saved["later"], rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("name", FORMAT_1)
+def test_a_distributed_checkpoint_of_format_1_goes_on_by_the_changelogs_step(name, tmp_path):
+    saved = torch.load(FOLDER / "1" / f"{name}.pt", weights_only=True, map_location=DEVICE)[0]
+    model = nn.ParameterDict(zip("ab", map(nn.Parameter, saved["weights"]), strict=True))
+    by_name = {
+        "state": dict(zip("ab", saved["optimizer"]["state"].values(), strict=True)),
+        "param_groups": [{**saved["optimizer"]["param_groups"][0], "params": ["a", "b"]}],
+    }
+    dcp.save({"optimizer": by_name}, checkpoint_id=tmp_path / "old")
+    dcp_to_torch_save(tmp_path / "old", tmp_path / "whole.pt")
+    optimizer = ROWS[name](model.parameters())
+    optimizer.load_state_dict(torch.load(tmp_path / "whole.pt")["optimizer"])
+    assert_close(descend(optimizer, 2, start=9), saved["later"], rtol=2e-3, atol=2e-3)
 
 
 def record(row, dtype):

@@ -209,9 +209,8 @@ class COCOB(keras.optimizers.Optimizer):
             self.assign(target, ops.where(rate > 0, getattr(x, name), old[name]))
 
     def get_config(self) -> dict[str, Any]:
-        own = {"version": _CONFIG_VERSION, "alpha": self.alpha, "eps": self.eps}
-        own["wealth"] = self.wealth
-        return super().get_config() | own
+        own = {"alpha": self.alpha, "eps": self.eps, "wealth": self.wealth}
+        return super().get_config() | own | {"version": _CONFIG_VERSION}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "COCOB":

@@ -8,7 +8,7 @@ import torch
 from auto_reference import Reference
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from problem import DEVICE, FUSED, noise, target, weights
+from problem import DEVICE, FUSED, descend, noise, target, weights
 from torch import nn
 
 import coinstep
@@ -61,6 +61,23 @@ SHAPES = {
 @pytest.mark.parametrize("shapes", SHAPES)
 def test_every_kind_of_tensor(shapes, executor):
     assert_same_run(doubles(*SHAPES[shapes]), 14, executor, total_steps=40)
+
+
+@pytest.mark.parametrize("shape", [(260, 256), (257, 600), (4100, 24), (3, 150, 160)], ids=str)
+def test_matrices_that_are_multiplied_in_place_by_slabs(shape, monkeypatch):
+    monkeypatch.setattr("coinstep._base.matrices.HUGE_ON_CPU", 1 << 16)
+    monkeypatch.setattr("coinstep._base.matrices.HUGE", 1 << 16)
+    assert_same_run(doubles(shape), 4, total_steps=40)
+
+
+@pytest.mark.parametrize("products", [torch.float32, torch.bfloat16])
+def test_slabs_in_bfloat16_follow_float64_whichever_way_they_are_multiplied(products, monkeypatch):
+    (wide,), (narrow,) = doubles((600, 520)), weights([(600, 520)])
+    descend(coinstep.Auto([wide]), 1)
+    monkeypatch.setattr("coinstep._base.matrices.HUGE_ON_CPU", 1 << 16)
+    monkeypatch.setattr("coinstep._base.matrices.product_dtype", lambda device: products)
+    descend(coinstep.Auto([narrow]), 1)
+    assert (narrow - wide).norm() < 0.05 * (wide - weights([(600, 520)])[0]).norm()
 
 
 @pytest.mark.filterwarnings("ignore:Auto (skipped|limited)")

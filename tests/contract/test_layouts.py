@@ -131,9 +131,12 @@ def test_tensors_larger_than_a_piece_match_torch(executor):
 
 
 def has_room(gigabytes):
-    if DEVICE != "cpu":
+    if DEVICE == "cuda":
         return torch.cuda.mem_get_info()[0] > gigabytes * 1e9
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") > gigabytes * 1e9
+    return (
+        DEVICE == "cpu"
+        and os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") > gigabytes * 1e9
+    )
 
 
 @pytest.mark.skipif(os.name != "posix" or not has_room(20), reason="needs 20 GB of memory")

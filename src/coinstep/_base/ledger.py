@@ -14,9 +14,15 @@ from .._engine import Mirror, Scalar, on_host, ops_for, widest_float
 States = Mapping[Tensor, dict[str, Any]]
 
 
+def _holders(start: Mapping[str, float], params: Sequence[Tensor], states: States) -> list[Tensor]:
+    """Empty parameters come last, since FSDP1 loads nothing into their state."""
+    holders = [param for param in params if start.keys() <= states.get(param, {}).keys()]
+    return sorted(holders, key=lambda param: not param.numel())
+
+
 def saved_numbers(start: Mapping[str, float], params: Sequence[Tensor], states: States) -> Any:
     """The numbers that these parameters' states hold, as floats. It waits for the device."""
-    held = next((states[p] for p in params if start.keys() <= states.get(p, {}).keys()), start)
+    held = next((states[param] for param in _holders(start, params, states)), start)
     return SimpleNamespace(**{name: float(held[name]) for name in start})
 
 
@@ -31,7 +37,7 @@ class Ledger:
         self, start: Mapping[str, float], params: Sequence[Tensor], states: States
     ) -> None:
         self.names = tuple(start)
-        holders = [param for param in params if start.keys() <= states.get(param, {}).keys()]
+        holders = _holders(start, params, states)
         self.anchor = (holders or params)[0]
         self.device, dtype = self.anchor.device, widest_float(self.anchor.device)
         self.ops, self._on_host = ops_for(self.device), on_host(self.device)

@@ -9,11 +9,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._engine import on_host
 from .options import Group
-from .sharding import from_local, is_sharded, local, placed_like, whole
+from .sharding import is_sharded, local, placed_like, stack_whole, whole
 
 LONGEST_KERNEL = 15
 """Three dimensions are a convolution's, not a stack's, if either of the last two is this short."""
+HUGE_ON_CPU, HUGE = 1 << 22, 1 << 25
+"""From this many weights, products work in place, on a sixteenth of as many at a time."""
+TILE = 512
 
 
 class Matrices(NamedTuple):
@@ -66,47 +70,72 @@ def product_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def slab_size(weights: int, device: torch.device) -> int | None:
+    """How many weights of a stack to multiply at a time. None for all."""
+    huge = HUGE_ON_CPU if on_host(device) else HUGE
+    return huge // (16 if on_host(device) else 2) if weights >= huge else None
+
+
+def slabs(x: Tensor, dim: int, size: int | None) -> Sequence[Tensor]:
+    """Views of about `size` elements, cut along `dim`."""
+    return x.split(max(size * x.size(dim) // x.numel(), 128), dim) if size else (x,)
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x`, in a dtype that its device can multiply at speed."""
+    return x.to(product_dtype(x.device)) if x.dtype == torch.bfloat16 else x
+
+
+def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    """`a @ b` for stacks. Where they must be widened, that is done a tile at a time."""
+    if a.dtype != torch.bfloat16 or product_dtype(a.device) == a.dtype:
+        return torch.bmm(a, b, out=out)
+    out = a.new_empty(*a.shape[:2], b.size(2)) if out is None else out
+    for rows, targets in zip(a.split(TILE, 1), out.split(TILE, 1), strict=True):
+        for columns, target in zip(b.split(TILE, 2), targets.split(TILE, 2), strict=True):
+            total = torch.zeros_like(target, dtype=torch.float32)
+            for left, right in zip(rows.split(TILE, 2), columns.split(TILE, 1), strict=True):
+                total.baddbmm_(left.float(), right.float())
+            target.copy_(total)
+    return out
+
+
 def real_dtype(param: Tensor) -> torch.dtype:
     """The dtype in which to compute with a parameter's numbers."""
     return torch.promote_types(param.dtype.to_real(), torch.float32)
 
 
-class MatrixBuffer:
-    """Room for a number for each weight of some parameters of one shape.
+class MatrixBuffers:
+    """Room for `count` numbers for each weight of some parameters of one shape.
 
-    Rules see it as `parts`, laid out and sharded like the `weights`. Products see `matrices`.
-    Where the two can't be the same memory, `gather` and `scatter` copy between them.
+    Rules see each as a list of `parts`, laid out and sharded like the `weights`. Products see
+    `matrices`. Where the two can't be the same memory, `gather` and `scatter` copy between them.
     """
 
     def __init__(
         self,
+        count: int,
         params: Sequence[Tensor],
         weights: Sequence[Tensor],
         shape: Matrices,
         dtype: torch.dtype,
     ) -> None:
-        self._params, first = params, weights[0]
-        self._wholes = torch.empty(
-            len(params),
-            *params[0].shape,
-            *first.shape[params[0].ndim :],
-            dtype=dtype,
-            device=first.device,
-        )
-        self.matrices = self._wholes.view(-1, shape.rows, shape.columns)
-        self._apart = is_sharded(params[0]) or not all(w.is_contiguous() for w in weights)
-        self.parts: Sequence[Tensor] = (
-            [torch.empty_like(weight, dtype=dtype) for weight in weights]
-            if self._apart
-            else self._wholes.unbind()
-        )
+        self._param, first = params[0], weights[0]
+        sizes = count, len(params), *self._param.shape, *first.shape[self._param.ndim :]
+        self._wholes = torch.empty(sizes, dtype=dtype, device=first.device)
+        self.matrices = self._wholes.view(count, -1, shape.rows, shape.columns).unbind()
+        self._apart = is_sharded(self._param) or not all(w.is_contiguous() for w in weights)
+        self.parts: list[Sequence[Tensor]] = [
+            [torch.empty_like(w, dtype=dtype) for w in weights] if self._apart else each.unbind()
+            for each in self._wholes
+        ]
 
     def gather(self) -> None:
         if self._apart:
-            for target, part, param in zip(self._wholes, self.parts, self._params, strict=True):
-                target.copy_(whole(from_local(part, param)))
+            parts = [part for parts in self.parts for part in parts]
+            self._wholes.flatten(0, 1).copy_(stack_whole(parts, self._param))
 
-    def scatter(self) -> None:
+    def scatter(self, number: int) -> None:
         if self._apart:
-            for source, part, param in zip(self._wholes, self.parts, self._params, strict=True):
-                part.copy_(local(placed_like(source, param)))
+            for source, part in zip(self._wholes[number], self.parts[number], strict=True):
+                part.copy_(local(placed_like(source, self._param)))

@@ -59,6 +59,24 @@ def from_local(part: Tensor, param: Any) -> Tensor:
     return DTensor.from_local(part, mesh, placements, shape=param.shape, stride=param.stride())
 
 
+def stack_whole(parts: Sequence[Tensor], param: Any) -> Tensor:
+    """A stack of whole tensors, from this rank's `parts`, which are sharded as `param` is.
+
+    It takes one collective for each sharded dimension of the mesh.
+    """
+    if not is_sharded(param):
+        return torch.stack(list(parts))
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    if any(type(place) not in (Shard, Replicate) for place in param.placements):
+        return torch.stack([whole(from_local(part, param)) for part in parts])
+    places = [Shard(place.dim + 1) if place.is_shard() else place for place in param.placements]
+    like = torch.empty(len(parts), *param.shape, device="meta")
+    layout: dict[str, Any] = {"shape": like.shape, "stride": like.stride()}
+    stack = DTensor.from_local(torch.stack(list(parts)), param.device_mesh, places, **layout)
+    return stack.full_tensor()
+
+
 def process_groups(param: Any) -> tuple[Any, ...]:
     """The groups of ranks among which `param` is split. Replicas are in none of them."""
     if not is_sharded(param):

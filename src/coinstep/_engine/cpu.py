@@ -199,6 +199,8 @@ def _driver() -> Any:
 
 
 class NumbaLane(RawLane):
+    needs_tensors = False
+
     def __init__(self, layout: Layout, rows: list[int], columns: Columns, vectors: Vectors) -> None:
         super().__init__(layout, rows, columns, vectors)
         self._driver = _driver()

@@ -51,14 +51,12 @@ def choose(executor: str, device: str) -> Choice:
     if executor == "torch":
         return Choice(device, "torch", "it was asked for")
     interpreted = device == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
-    if executor == "triton" and (device == "cuda" or interpreted):
+    if device == "cuda" or (executor == "triton" and interpreted):
         name, obstacle = "triton", _obstacle("gpu")
         if not interpreted and not (os.environ.get("CC") or any(map(shutil.which, _COMPILERS))):
             obstacle = obstacle or "Triton needs a C compiler to launch kernels, and found none"
     elif device == "cpu":
         name, obstacle = "numba", _obstacle("cpu")
-    elif device == "cuda":
-        return Choice(device, "torch", "Triton is opt-in: set COINSTEP_EXECUTOR=triton")
     else:
         return Choice(device, "torch", "there is no fused kernel for this device")
     if obstacle:
@@ -87,6 +85,6 @@ _COMPILERS = ("gcc", "clang")
 def _obstacle(module: str) -> str | None:
     try:
         import_module(f"{__package__}.{module}")
-    except (ImportError, OSError) as error:
+    except (ImportError, OSError, RuntimeError) as error:
         return f"its fused kernels can't be loaded ({error})"
     return None

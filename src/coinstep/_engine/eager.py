@@ -18,7 +18,7 @@ from .trace import Layout, Program
 
 SLAB_ON_CPU, NARROW_SLAB_ON_CPU = 1 << 20, 1 << 17
 """Elements at a time: what the cache holds. Widening and rounding take many more temporaries."""
-SLAB, LIST_SLAB = 1 << 23, 1 << 26
+SLAB, LIST_SLAB = 15 << 20, 48 << 20
 """The same on an accelerator. Work on lists is mostly in place, so it can take more."""
 _add = foreach("add_")
 
@@ -57,11 +57,11 @@ class TorchLane(Lane):
         limit = self._limit if on_host(self.device) else LIST_SLAB if lists else SLAB
         for step, rows in self._by_step(columns, gate, count) if gated or gate else ():
             read = {value.detail for value in program.values if value.op == "number"}
-            by_row = out is not None or bool(read - ({self.counter} if step is not None else set()))
+            known = {} if step is None else {self.counter: step}
+            by_row = out is not None or bool(read - known.keys())
             if by_row and not lists and out is None:
                 rows = self._by_size(rows)
-            own = {c: step if c == self.counter else None for c in read}
-            own = {c: self._vector(columns, c, rows) if x is None else x for c, x in own.items()}
+            own = {c: known[c] if c in known else self._vector(columns, c, rows) for c in read}
             uniforms = prologue(program)(options, own)
             tensors = tuple(isinstance(x, Tensor) for x in uniforms)
             alike = by_row and not lists

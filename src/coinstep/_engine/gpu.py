@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+import warnings
 from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import cache
@@ -14,6 +15,8 @@ import triton  # noqa: F401  (importing this module is how the dispatcher finds 
 from torch import Tensor
 
 from .cache import load
+from .check import disagreement
+from .eager import TorchLane
 from .lane import CHUNK, Columns, RawLane, Vectors
 from .scalars import Scalar, capturing, move, unpack
 from .trace import Layout, Program, dtype_name, fill
@@ -151,13 +154,22 @@ _in_graphs: list[Tensor] = []
 """Tables that a CUDA graph reads on every replay. Nothing says when a graph dies, so they stay."""
 
 
+_checked: set[tuple[Any, ...]] = set()
+faults: list[str] = []
+"""Once a kernel has been found wrong, none is trusted."""
+
+
 class TritonLane(RawLane):
+    """Each kernel is checked on a sample before it first touches the weights."""
+
     def __init__(self, layout: Layout, rows: list[int], columns: Columns, vectors: Vectors) -> None:
         super().__init__(layout, rows, columns, vectors)
         self._uploaded: dict[str, Tensor] = {}
+        self._fallback = TorchLane(layout, rows, columns, vectors)
 
     def select(self, rows: list[int] | None) -> None:
         super().select(rows)
+        self._fallback.select(rows)
         self._uploaded.pop("addresses", None)
 
     def point(self, column: int, addresses: list[int]) -> None:
@@ -165,6 +177,24 @@ class TritonLane(RawLane):
         self._uploaded.pop("addresses", None)
 
     def run(
+        self,
+        program: Program,
+        columns: Columns,
+        numbers: Mapping[str, Scalar],
+        gate: Scalar,
+        count: bool,
+        out: Tensor | None,
+    ) -> list[Scalar]:
+        variant = program, self.device, *map(torch.is_tensor, (gate, *numbers.values()))
+        if not faults and variant not in _checked and not capturing(self.device):
+            if fault := disagreement(TritonLane._launch, self, program, numbers, gate):
+                faults.append(fault)
+                warnings.warn(f"coinstep's steps are slower than usual: {fault}", stacklevel=2)
+            _checked.update([variant] if torch.is_tensor(gate) or gate else [])
+        run = self._fallback.run if faults else self._launch
+        return run(program, columns, numbers, gate, count, out)
+
+    def _launch(
         self,
         program: Program,
         columns: Columns,

@@ -26,6 +26,8 @@ class Lane(ABC):
     """
 
     raw: ClassVar[bool] = False
+    needs_tensors: ClassVar[bool] = True
+    """Whether `run` may look up a row's tensors in the columns."""
 
     def __init__(self, layout: Layout, rows: list[int], columns: Columns, vectors: Vectors) -> None:
         self.layout, self.rows, self.vectors, self.width = layout, rows, vectors, len(columns)

@@ -60,7 +60,8 @@ class Table:
             for (kind, _, dtypes, _), numbers in lanes.items()
         ]
         self._guards = [guard(*row) for row in rows]
-        self._raw = {lane.raw for lane in self.lanes}
+        self._raw = any(lane.raw for lane in self.lanes)
+        self._needs_tensors = any(lane.needs_tensors for lane in self.lanes)
         self._addresses: list[list[int]] = []
         self._rows: list[int] | None = None
         self._bind(self.columns, None)
@@ -109,7 +110,7 @@ class Table:
         return totals
 
     def _bind(self, columns: list[Any], rows: list[int] | None) -> bool:
-        if True in self._raw:
+        if self._raw:
             known = self._addresses
             for number, column in enumerate(columns):
                 addresses = list(map(_address, column))
@@ -126,7 +127,7 @@ class Table:
             for lane in self.lanes:
                 lane.select(rows)
             self._rows = rows
-        by_row = rows is not None and False in self._raw
+        by_row = rows is not None and self._needs_tensors
         self.columns = (
             [dict(zip(rows or (), c, strict=True)) for c in columns] if by_row else columns
         )

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .._base.matrices import slabs, widened
 from .._engine import TINY
 
 RIDGE = 1e-4
@@ -29,9 +30,15 @@ def block_shape(length: int, longest: int) -> tuple[int, int, int]:
 
 
 class Eigenbasis:
-    """A block-diagonal covariance of one side's `length` lines, and the basis that follows it."""
+    """A block-diagonal covariance of one side's `length` lines, and the basis that follows it.
 
-    def __init__(self, side: int, length: int, covariance: Tensor, basis: Tensor) -> None:
+    With a `slab`, products take that many weights at a time, and may overwrite their input.
+    """
+
+    def __init__(
+        self, side: int, length: int, covariance: Tensor, basis: Tensor, slab: int | None
+    ) -> None:
+        self.slab = slab
         self.side, self.length, self.size = side, length, basis.size(-1)
         self.blocks = -(-length // self.size)
         self.padding = self.blocks * self.size - length
@@ -49,6 +56,17 @@ class Eigenbasis:
 
     def multiply(self, blocks: Tensor, x: Tensor, out: Tensor) -> Tensor:
         """Multiply `x` by a block-diagonal matrix from this side, into `out`."""
+        if not self.slab:
+            return self._multiply(blocks, x, out)
+        for part, target in zip(
+            *(slabs(t, 3 - self.side, self.slab) for t in (x, out)), strict=True
+        ):
+            part = widened(part).contiguous()
+            blocks = blocks.to(part.dtype)
+            target.copy_(self._multiply(blocks, part, torch.empty_like(part)))
+        return out
+
+    def _multiply(self, blocks: Tensor, x: Tensor, out: Tensor) -> Tensor:
         if blocks.dtype != x.dtype:
             blocks = blocks.to(x.dtype)
         if self.blocks == 1:
@@ -65,19 +83,25 @@ class Eigenbasis:
                 out.view(product.shape).copy_(product)
         return out
 
-    def observe(self, x: Tensor, weight: float | Tensor) -> None:
+    def observe(self, x: Tensor, scales: Tensor, weight: float | Tensor) -> None:
         """Move the covariance towards XXᵀ on the rows, or XᵀX on the columns.
 
-        A vector of weights has one for each parameter in the stack.
+        `scales` multiply the other side's lines. A vector has a weight for each parameter.
         """
-        lines = self._cut(x)
-        if isinstance(weight, Tensor):
-            held = self.covariance.view(len(weight), -1)
-            held.lerp_(torch.bmm(lines, lines.mT).view_as(held).to(held), weight[:, None].to(held))
-        elif x.dtype == self.covariance.dtype:
+        if not self.slab and x.dtype == self.covariance.dtype and not isinstance(weight, Tensor):
+            lines = self._cut(x * scales)
             self.covariance.baddbmm_(lines, lines.mT, beta=1 - weight, alpha=weight)
-        else:
-            self.covariance.mul_(1 - weight).add_(torch.bmm(lines, lines.mT), alpha=weight)
+            return
+        seen, other = None, 3 - self.side
+        parts = slabs(x, other, self.slab)
+        for part, own in zip(parts, scales.split(parts[0].size(other), other), strict=True):
+            lines = self._cut(widened(part * own).contiguous())
+            product = torch.bmm(lines, lines.mT)
+            seen = product.to(self.covariance) if seen is None else seen.add_(product)
+        assert seen is not None
+        if isinstance(weight, Tensor):
+            weight = weight.to(seen).repeat_interleave(len(seen) // len(weight)).view(-1, 1, 1)
+        self.covariance.lerp_(seen, weight)
 
     def refresh(self, tolerance: float | None, active: Tensor | None) -> Tensor:
         """One step of orthogonal iteration. Returns the blocks that carry variances over to it.

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._base.matrices import matmul, slabs
 from .._engine import on_host
 
 COEFFICIENTS = (3.4445, -4.775, 2.0315)
@@ -33,6 +34,27 @@ def orthogonalize(x: Tensor, coefficients: Sequence[float], steps: int, eps: flo
     for some, lengths in (even, runs), (~even, plain):
         x[some] = _iterate(x[some], gram[some], coefficients, lengths)
     return x
+
+
+def orthogonalize_in_place(
+    x: Tensor, room: Tensor, slab: int, coefficients: Sequence[float], steps: int
+) -> None:
+    """The same for a stack of unit norm that is too large to copy. `room` is as large as it."""
+    (a, b, c), wide = coefficients, x.mT if x.size(1) > x.size(2) else x
+    depth, short, long = wide.shape
+    squares = room.view(-1)[: min(long // short, 2) * depth * short**2].view(
+        -1, depth, short, short
+    )
+    for _ in range(steps):
+        gram = matmul(wide, wide.mT, squares[0])
+        if len(squares) == 2:
+            matmul(gram, gram, squares[1]).mul_(c).add_(gram, alpha=b)
+        for part in slabs(wide, 2, slab):
+            if len(squares) == 2:
+                change = matmul(squares[1], part)
+            else:
+                change = matmul(gram, matmul(gram, part).mul_(c).add_(part, alpha=b))
+            part.copy_(change.add_(part, alpha=a))
 
 
 def _gram(x: Tensor, out: Tensor | None = None) -> Tensor:

@@ -44,7 +44,8 @@ class Soap:
             also over `longest_aspect` times the shorter. It is then likely a table's.
         ns_steps: how many Newton–Schulz steps flatten the spectrum, which blocks and stale bases
             leave uneven.
-        ns_from: they are taken if the shorter side is at least this long.
+        ns_from: they are taken if the shorter side is at least this long,
+        ns_longest: and, in a table, the longer side is at most this long.
         factored_from: from this many weights, V is kept as a row's factor times a column's.
         refreshes: by step t, each basis has been refreshed about this many times √t.
         column_tolerance: a column whose gradients are over this many times the median column's
@@ -63,6 +64,7 @@ class Soap:
     longest_aspect: float = 4.0
     ns_steps: int = 3
     ns_from: int = 24
+    ns_longest: int = 16384
     factored_from: int = 1 << 16
     refreshes: float = 2.0
     column_tolerance: float | None = 2.0
@@ -110,6 +112,11 @@ class Soap:
     def is_factored(self, shape: Matrices) -> bool:
         return math.prod(shape) >= self.factored_from
 
+    def orthogonalizing_steps(self, shape: Matrices) -> int:
+        short, long = sorted(shape[1:])
+        vocabulary = long > max(self.ns_longest, self.longest_aspect * short)
+        return self.ns_steps if short >= self.ns_from and not vocabulary else 0
+
     def _longest_block(self, length: int, other: int) -> int:
         """0 for a side that is not rotated. A long side's blocks hold no more than the matrix."""
         if length == 1 or length > max(self.longest_rotated, self.longest_aspect * other):
@@ -152,7 +159,7 @@ class _Rotated(Preconditioner):
         for stack in self.stacks:
             stack.allocate(self.batch)
         buffers = {
-            name: [part for stack in self.stacks for part in stack.buffers[n].parts]
+            name: [part for stack in self.stacks for part in stack.buffers.parts[n]]
             for n, name in enumerate(NAMES)
         }
         self._elementwise = [

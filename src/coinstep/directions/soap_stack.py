@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from .._base import Batch
-from .._base.matrices import MatrixBuffer, matrices_of, product_dtype, real_dtype
+from .._base.matrices import MatrixBuffers, matrices_of, product_dtype, real_dtype, slab_size
 from .._base.state import StackedState
 from .._engine import TINY
 from .._engine.scalars import TensorOps
 from .adam import newest_weight
 from .direction import NAMES
 from .eigenbasis import Eigenbasis
-from .newton_schulz import COEFFICIENTS, orthogonalize
+from .newton_schulz import COEFFICIENTS, orthogonalize, orthogonalize_in_place
 
 SIDES = {1: "row", 2: "column"}
 
@@ -37,54 +37,61 @@ class SoapStack:
         held = {key: tensor.flatten(0, 1) for key, tensor in self.state.tensors.items()}
         self.variances = {side: held[f"{name}_variance"] for side, name in SIDES.items()}
         self.mean_square = held.get("rotated_mean_square")
+        self.slab = slab_size(math.prod(self.shape), batch.device)
+        self.slab = self.slab if self.mean_square is None else None
         self.bases = {
-            side: Eigenbasis(side, self.shape[side], held[f"{n}_covariance"], held[f"{n}_basis"])
+            side: Eigenbasis(
+                side, self.shape[side], held[f"{n}_covariance"], held[f"{n}_basis"], self.slab
+            )
             for side, n in SIDES.items()
             if f"{n}_basis" in held
         }
         for each in self.bases.values() if age == 0 else ():
             each.basis.zero_().diagonal(0, 1, 2).fill_(1)
         narrow = self.mean_square is None and real_dtype(param) == torch.float32
-        self.dtype = product_dtype(batch.device) if narrow else real_dtype(param)
+        self.dtype = torch.bfloat16 if self.slab else product_dtype(batch.device)
+        self.dtype = self.dtype if narrow else real_dtype(param)
         self.scales = {side: self._inverse_root(side) for side in SIDES}
-        self.buffers: list[MatrixBuffer] = []
 
     def allocate(self, batch: Batch) -> None:
         params, weights = batch.params[self.members], batch.column("weight")[self.members]
-        self.buffers = [MatrixBuffer(params, weights, self.shape, self.dtype) for _ in NAMES]
-        signal, update = (buffer.matrices for buffer in self.buffers)
-        self.room = [signal, update, torch.empty_like(signal)]
-        # Each product needs an output of its own, so a single one leaves the pair shifted.
-        self.rotated = [self.room[2], signal] if len(self.bases) == 1 else [signal, update]
+        self.buffers = MatrixBuffers(len(NAMES), params, weights, self.shape, self.dtype)
+        signal, update = self.buffers.matrices
+        # Unless it goes by slabs, each product needs an output of its own.
+        spare = None if self.slab or not self.bases else torch.empty_like(signal)
+        self.halves = [signal, update] if spare is None else [spare, spare]
+        shifted = spare is not None and len(self.bases) == 1
+        self.rotated = [self.halves[0], signal] if shifted else [signal, update]
 
     def free(self) -> None:
-        self.buffers, self.room, self.rotated = [], [], []
+        del self.buffers, self.halves, self.rotated
 
     def rotate(self, some_idle: bool) -> None:
         """Fill `rotated`. The sides take turns to observe the gradient."""
-        for buffer in self.buffers:
-            buffer.gather()
-        signal, update, spare = self.room
+        self.buffers.gather()
+        signal, update = self.buffers.matrices
         # Each pair of steps serves both sides. The Thue–Morse order has no period, so it can't
         # fall in with losses that take turns.
         self.turn = turn = 2 - self.age.bit_count() % 2
         self.age += 1
         rate, end = self.settings.refreshes, self.age + self.age % 2
         self.due = int(rate * math.sqrt(end)) > int(rate * math.sqrt(end - 2))
-        self.active = signal.any(1) if self.due and turn == 2 else None
+        self.active = (
+            torch.linalg.vector_norm(signal, math.inf, 1) > 0 if self.due and turn == 2 else None
+        )
         watcher, other = self.bases.get(turn), self.bases.get(3 - turn)
         weight: Any = min(2 * max(2 / (self.age + 1), 1 - self.settings.factor_beta), 1)
         weight = weight * self.moving if some_idle else weight
         if watcher and other:
-            half = other.rotate(signal, spare)
-            watcher.observe(torch.mul(half, self.scales[3 - turn], out=signal), weight)
+            half = other.rotate(signal, self.halves[0])
+            watcher.observe(half, self.scales[3 - turn], weight)
             watcher.rotate(half, signal)
-            watcher.rotate(other.rotate(update, spare), update)
+            watcher.rotate(other.rotate(update, self.halves[1]), update)
         elif only := watcher or other:
             if watcher:
-                watcher.observe(torch.mul(signal, self.scales[3 - turn], out=spare), weight)
-            only.rotate(signal, spare)
-            only.rotate(update, signal)
+                watcher.observe(signal, self.scales[3 - turn], weight)
+            only.rotate(signal, self.rotated[0])
+            only.rotate(update, self.rotated[1])
 
     def normalize_by_factors(self) -> None:
         """Each side's variances are measured once the other side's have been divided out."""
@@ -104,19 +111,23 @@ class SoapStack:
 
     def rotate_back(self, norms: Tensor) -> None:
         """Leave the direction in the `update` buffer, and each parameter's norm in `norms`."""
-        signal, update, spare = self.room
-        if self.settings.ns_steps and min(self.shape[1:]) >= self.settings.ns_from:
+        update, rotated = self.buffers.matrices[1], self.rotated[1]
+        if steps := self.settings.orthogonalizing_steps(self.shape):
             # The norm is put back, since a rare large gradient must keep its weight.
-            rotated = self.rotated[1].squeeze(0)
             norm = torch.linalg.vector_norm(rotated, dim=(-2, -1), keepdim=True)
-            flat = orthogonalize(rotated, COEFFICIENTS, self.settings.ns_steps, TINY)
-            torch.mul(flat, norm, out=rotated)
+            if self.slab:
+                unit = rotated.div_(norm + TINY)
+                orthogonalize_in_place(unit, self.rotated[0], self.slab, COEFFICIENTS, steps)
+                unit.mul_(norm)
+            else:
+                flat = orthogonalize(rotated.squeeze(0), COEFFICIENTS, steps, TINY)
+                torch.mul(flat, norm, out=rotated)
         if len(self.bases) == 2:
-            self.bases[2].rotate_back(self.bases[1].rotate_back(update, spare), update)
+            self.bases[2].rotate_back(self.bases[1].rotate_back(update, self.halves[1]), update)
         elif self.bases:
-            next(iter(self.bases.values())).rotate_back(signal, update)
+            next(iter(self.bases.values())).rotate_back(rotated, update)
         norms.copy_(torch.linalg.vector_norm(update.view(len(norms), -1), dim=1))
-        self.buffers[1].scatter()
+        self.buffers.scatter(1)
 
     def refresh(self) -> None:
         side = self.turn

@@ -16,13 +16,15 @@ class StepSizeCallback(Callback):
     the optimizer's state holds the weights that train.
     """
 
+    _step = 0
+
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         for watch in map(Watch, trainer.optimizers):
             watch.train_on()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        step = trainer.global_step
-        if trainer.loggers and step != self._step and step % trainer.log_every_n_steps == 0:
+        step, every = trainer.global_step, getattr(trainer, "log_every_n_steps", 0)
+        if trainer.loggers and every and step // every != self._step // every:
             for number, watch in enumerate(map(Watch, trainer.optimizers)):
                 prefix = f"optimizer_{number}/" if number else ""
                 sizes = {prefix + name: size for name, size in watch.step_sizes().items()}
@@ -33,19 +35,21 @@ class StepSizeCallback(Callback):
         if any(_may_save(each, step) for each in trainer.checkpoint_callbacks):
             self._hold_average(trainer)
 
-    def _hold_average(self, trainer: Trainer, *_: Any) -> None:
+    def _hold_average(self, trainer: Trainer) -> None:
         # Outside `fit`, the model may have been loaded from any checkpoint.
         for watch in map(Watch, trainer.optimizers if trainer.state.fn == "fit" else ()):
             watch.hold_average()
 
-    on_validation_start = on_train_epoch_end = _hold_average
+    def on_validation_start(self, trainer: Trainer, *_: Any) -> None:
+        self._hold_average(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, *_: Any) -> None:
+        self._hold_average(trainer)
 
     def on_train_end(self, trainer: Trainer, *_: Any) -> None:
         for watch in map(Watch, trainer.optimizers):
             watch.hold_average()
             watch.end()
-
-    _step = 0
 
 
 def _may_save(checkpoint: Any, step: int) -> bool:

@@ -29,7 +29,7 @@ class Watch:
 
     def step_sizes(self) -> dict[str, float]:
         """`step_size` for the first group that has weights, then `step_size_1` and so on."""
-        sizes = getattr(self.optimizer, "step_sizes", list)()
+        sizes: list[float] = getattr(self.optimizer, "step_sizes", list)()
         groups = self.optimizer.param_groups
         sizes = [size for size, group in zip(sizes, groups, strict=False) if group["params"]]
         return {f"step_size_{n}" if n else "step_size": size for n, size in enumerate(sizes)}

@@ -72,6 +72,9 @@ class Auto(FreeOptimizer):
     _optional_options = ("epochs",)
     _keeps_idle = True
     _shared_start: ClassVar = {**guard.START, **PEAK_LR, "finish_at": 0.0, "finish_slope": 0.0}
+    _averaging: bool
+    _may_hold_average: bool
+    """True after a load, since a checkpoint may come from inside `averaged()`."""
 
     def __init__(
         self,

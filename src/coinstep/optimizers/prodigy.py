@@ -197,7 +197,10 @@ class Prodigy(FreeOptimizer):
             decay = unless_zero(group["weight_decay"])
             sample = Sample(batch, group["slice_p"], "s", "p0") if group["slice_p"] > 1 else None
             gain = d / d0 * (d if group["safeguard_warmup"] else rate)
-            history = {"beta3": beta3, "coupled": None if group["decouple"] else decay}
+            history: dict[str, Any] = {
+                "beta3": beta3,
+                "coupled": None if group["decouple"] else decay,
+            }
             grads, progress, norm = (sample or batch).run(estimate, gain=boost * gain, **history)
             grads = batch.run(squares)[0] if sample else grads
             sums.append([grads, boost * d / d0 * rate * move(progress, ledger.device), norm])
