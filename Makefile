@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test test-device lint bench gpu
 
 demo: $(VENV)/.package  ## Race the optimizers on MNIST digits.
 	$(BIN)/coinstep compare
@@ -20,19 +20,44 @@ bench: $(VENV)/.dev  ## Measure the step figures of docs/performance.md again, a
 	$(BIN)/python benchmarks/step/speed.py --shapes tiny many convnet medium large \
 		--dtypes float32 bfloat16 float16 --out benchmarks/step/results.json
 	$(BIN)/python benchmarks/step/page.py
+	$(BIN)/python benchmarks/fill.py docs/performance.md changing $(BIN)/python benchmarks/step/changing.py
+	$(BIN)/python benchmarks/fill.py docs/gpu.md budgets $(BIN)/python benchmarks/step/budgets.py
 
+test-device: $(VENV)/.dev  ## The contract on a stand-in for a GPU. It is slow.
+	COINSTEP_TEST_DEVICE=sim $(BIN)/python -m pytest -q -n 2 tests/contract tests/device
+
+# Tests and measures on a GPU, and writes the tables of docs/gpu.md. Each part also runs alone.
 # Installs nothing: $(PYTHON) needs CUDA torch, numba, platformdirs, pytest, hypothesis, expecttest,
-# parameterfree, prodigyopt and schedulefree. pytest-xdist, if present, shares the compiling.
-gpu: export PYTHONPATH := src
-gpu: export COINSTEP_TEST_DEVICE := cuda
-gpu:
-	$(PYTHON) -c "import torch; print(torch.cuda.get_device_name())"
-	$(PYTHON) -m pytest -q $$($(PYTHON) -c "import xdist; print('-n 8')" 2>/dev/null) \
-		tests/contract tests/test_accelerator.py tests/test_backward.py tests/test_properties.py \
-		tests/test_references.py tests/test_torch_parity.py
-	$(PYTHON) benchmarks/step/speed.py --device cuda --executor triton --shapes many large
-	$(PYTHON) benchmarks/step/speed.py --device cuda --executor triton --shapes billion --optimizers AdamW
-	$(PYTHON) benchmarks/step/overhead.py
+# safetensors, parameterfree, prodigyopt and schedulefree. pytest-xdist shares the compiling.
+GPU_PARTS := gpu-contract gpu-kernels gpu-steps gpu-auto gpu-adamw gpu-muon
+GPU_TEST = $(PYTHON) -m pytest -q $$($(PYTHON) -c "import xdist; print('-n 8')" 2>/dev/null)
+GPU_TABLE = $(PYTHON) benchmarks/fill.py docs/gpu.md
+.PHONY: $(GPU_PARTS)
+$(GPU_PARTS): export PYTHONPATH := src
+$(GPU_PARTS): export COINSTEP_TEST_DEVICE := cuda
+
+gpu: $(GPU_PARTS)
+
+gpu-contract:
+	$(GPU_TEST) tests/contract
+
+gpu-kernels:
+	$(GPU_TEST) tests/device tests/auto/test_auto_reference.py tests/test_accelerator.py \
+		tests/test_backward.py tests/test_properties.py tests/test_references.py \
+		tests/test_torch_parity.py
+
+gpu-steps:
+	$(GPU_TABLE) steps $(PYTHON) benchmarks/step/speed.py --device cuda --shapes many large \
+		--dtypes float32 bfloat16
+
+gpu-auto:
+	$(GPU_TABLE) training $(PYTHON) benchmarks/gpu.py Auto
+
+gpu-adamw:
+	$(GPU_TABLE) training $(PYTHON) benchmarks/gpu.py AdamW
+
+gpu-muon:
+	$(GPU_TABLE) training $(PYTHON) benchmarks/gpu.py Muon
 
 $(VENV)/.package: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -77,7 +77,7 @@ class Soap:
         seen = half / self.relative(1 - side) @ half.T
         self.factors[side] = (1 - weight) * self.factors[side] + weight * seen
 
-        squares, weight = (p.T @ grad @ q) ** 2, young(count, 0.997)
+        squares, weight = (p.T @ grad @ q) ** 2, count and young(count, 0.997)
         if self.squares is None:
             for each, lines in enumerate((squares, squares.T)):
                 seen = (lines / self.relative(1 - each)).mean(1)
@@ -88,7 +88,7 @@ class Soap:
             v = self.squares + 1e-8 * grad_mean_square
         u = p.T @ momentum @ q / np.sqrt(v)
         table = max(u.shape) > max(16384, 4 * min(u.shape))
-        u = p @ (newton_schulz(u) if min(u.shape) >= 24 and not table else u) @ q.T
+        u = p @ (newton_schulz(u) if min(u.shape) >= 24 and count and not table else u) @ q.T
 
         pair_end = t + t % 2
         if self.blocks[side] and math.isqrt(4 * pair_end) > math.isqrt(4 * (pair_end - 2)):
@@ -103,7 +103,7 @@ class Soap:
             factor, scales = factor * size / np.trace(factor), np.ones(len(factor))
             if side == 1:
                 variances = np.diag(factor) + 1e-12
-                median = statistics.median_low(variances[active[lines]])
+                median = statistics.median_low([*variances[active[lines]]] or [math.inf])
                 scales = np.minimum(4 * median / variances, 1) ** 0.25
                 factor = factor * np.outer(scales, scales)
                 factor *= size / np.trace(factor)
@@ -214,6 +214,9 @@ class Reference:
     def step(self, grads, lr=1.0):
         """`grads` maps the numbers of some weights to their gradients."""
         if not all(np.isfinite(grad).all() for grad in grads.values()):
+            for track in (self.tracks[n] for n in grads if self.tracks[n].is_matrix):
+                for soap in track.soaps:
+                    soap(np.zeros(track.shape[1:]), np.zeros(track.shape[1:]), track.mean_square, 0)
             return
         self.welcome(grads.keys() - self.tracks.keys())
         own = min((self.total - self.taken) / (0.6 * self.total), 1) if self.total else 1

@@ -7,6 +7,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
@@ -16,6 +17,9 @@ if DEVICE == "sim":
     import stand_in
 
     stand_in.Factory().__enter__()
+on_real_devices = pytest.mark.skipif(
+    DEVICE == "sim", reason="the stand-in has no autocast, threads, sparse tensors or raw memory"
+)
 if os.environ.get("COINSTEP_TEST_NO_BFLOAT16"):
     # As on a processor without bfloat16 instructions, where matrix products are float32.
     _found = {k: v for k, v in torch.cpu.get_capabilities().items() if "bf16" not in k}

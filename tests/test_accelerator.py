@@ -64,10 +64,7 @@ def test_scalars_kept_in_tensors_give_the_same_run(row, scalars_in_tensors):
         rate = torch.tensor(row.lr, dtype=torch.float64)
         optimizer = row(weights(dtype=torch.float64), lr=rate, executor=executor)
         scales = [1e4, 1, 1, math.nan, 1, 1] if row.free else [1, 1, 1]
-        # On an accelerator, a skipped step still takes its turn in refreshing Auto's bases.
-        for step, scale in enumerate(
-            sorted(scales, key=math.isnan) if row.name == "Auto" else scales
-        ):
+        for step, scale in enumerate(scales):
             descend(optimizer, 1, start=step, scale=scale)
         rate.zero_()
         return descend(optimizer, 1)

@@ -47,7 +47,7 @@ class Attention(nn.Module):
 
 
 class Transformer(nn.Module):
-    """Two pre-norm blocks over `embed(x)`, with a linear head at each position."""
+    """Pre-norm blocks over `embed(x)`, with a linear head at each position."""
 
     def __init__(
         self,
@@ -57,12 +57,13 @@ class Transformer(nn.Module):
         classes: int,
         causal: bool,
         feed_forward: Callable[[], nn.Module] | None = None,
+        layers: int = 2,
     ):
         super().__init__()
         self.embed = embed
         self.position = nn.Parameter(0.02 * torch.randn(length, width))
         self.blocks = nn.Sequential()
-        for _ in range(2):
+        for _ in range(layers):
             self.blocks.append(Residual(nn.LayerNorm(width), Attention(width, causal)))
             inner = (
                 feed_forward() if feed_forward else mlp(width, 4 * width, width, activation=nn.GELU)

@@ -75,7 +75,7 @@ def main() -> None:
     tables = {dtype: step_table(results, dtype) for dtype in DTYPES}
     tables["compiled"] = compiled_table(compiled)
     page = DOCS / "performance.md"
-    pattern = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+    pattern = re.compile(rf"(<!-- ({'|'.join(tables)}) -->\n).*?(<!-- end -->)", re.DOTALL)
     page.write_text(pattern.sub(lambda m: f"{m[1]}{tables[m[2]]}\n{m[3]}", page.read_text()))
     chart(results)
 

@@ -52,16 +52,17 @@ def measure(name: str, shape: str, dtype: str, args: argparse.Namespace, probe: 
 
 
 def describe(row: dict) -> str:
+    """A line of a Markdown table."""
     text = (
-        f"{row['optimizer']:18}{row['shape']:8}{row['dtype']:9}{row['seconds'] * 1e3:9.3f} ms"
-        f"{row['peer_seconds'] / row['seconds']:7.2f}x {row['peer']:18}"
+        f"| {row['optimizer']} | {row['shape']}, {row['dtype']} | {row['seconds'] * 1e3:.3g} ms "
+        f"| {row['peer_seconds'] / row['seconds']:.2f}x | {row['peer']} | "
     )
     if "bandwidth" in row:
-        text += f"{row['share_of_limit']:5.0%} of {row['bandwidth'] / 1e9:.0f} GB/s"
+        text += f"{row['share_of_limit']:.0%} of {row['bandwidth'] / 1e9:.0f} GB/s"
     if row["compiled_seconds"]:
         text += f"  compiled {row['compiled_seconds'] * 1e3:.3f} ms"
         text += f" after {row['compile_cpu_seconds']:.0f} CPU s"
-    return text
+    return f"{text} |"
 
 
 def main() -> None:
@@ -83,6 +84,7 @@ def main() -> None:
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache.name, TORCHINDUCTOR_COMPILE_THREADS="1")
     probe = Bandwidth(args.device)
     saved = json.loads(args.out.read_text()) if args.out and args.out.exists() else {}
+    print("| | shape | a step | speed-up | over | memory traffic |\n" + "| --- " * 6 + "|")
     for dtype in args.dtypes:
         for name in args.optimizers:
             for shape in args.shapes:

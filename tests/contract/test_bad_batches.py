@@ -23,17 +23,23 @@ def ordinary_training_is_silent(request):
 
 @over(FREE)
 @pytest.mark.parametrize(("when", "scale"), [(0, math.nan), (60, math.nan), (60, math.inf)])
-def test_a_batch_that_is_not_finite_is_as_if_it_never_came(make, when, scale):
+def test_a_batch_that_is_not_finite_is_as_if_it_never_came(row, make, when, scale):
     model, control = network(), network()
     optimizer = make(model.parameters())
     fit(model, optimizer, when)
     with pytest.warns(UserWarning, match="skipped a step") as caught:  # noqa: PT031
+        before = copies(model.parameters())
         fit(model, optimizer, 1, scale=scale)
+        assert_equal(list(model.parameters()), before)
         fit(model, optimizer, 40, start=when)
         fit(model, optimizer, 1, scale=scale)
     assert (len(caught), optimizer.skipped_steps) == (1, 2)
-    fit(control, make(control.parameters()), when + 40)
-    assert_equal(model.state_dict(), control.state_dict())
+    expected = fit(control, make(control.parameters()), when + 40)
+    if row.name == "Auto":
+        # The skipped step has taken its turn in refreshing the bases.
+        assert loss_of(model, 10**6) < 1.5 * expected
+    else:
+        assert_equal(model.state_dict(), control.state_dict())
 
 
 @over(FREE)

@@ -4,7 +4,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from problem import DEVICE, assert_equal, descend, fit, loss_of, network, set_grads, weights
+from problem import (
+    DEVICE,
+    assert_equal,
+    descend,
+    fit,
+    loss_of,
+    network,
+    on_real_devices,
+    set_grads,
+    weights,
+)
 from table import TABLE, over
 
 
@@ -92,6 +102,7 @@ def test_autograd_notices_the_changed_weights(make):
 
 
 @over(TABLE)
+@on_real_devices
 def test_a_step_under_autocast_is_the_same_step(make):
     with torch.autocast(DEVICE, torch.float16):
         inside = descend(make(weights()), 3)
@@ -108,6 +119,7 @@ def test_state_made_under_inference_mode_trains_outside_it(make):
 
 
 @over(TABLE)
+@on_real_devices
 def test_two_threads_step_two_optimizers(make, two_threads):
     def run(_):
         return descend(make(weights([(70_000,), (6, 5)])), 5)

@@ -8,6 +8,7 @@ from problem import (
     copies,
     descend,
     distance,
+    on_real_devices,
     params_of,
     set_grads,
     target,
@@ -47,8 +48,10 @@ def test_nothing_moves_without_a_gradient(make, grad):
 
 
 @over(FREE)
-def test_a_zero_gradient_in_mid_run_is_no_step(make):
-    optimizer, control = make(weights()), make(weights())
+def test_a_zero_gradient_in_mid_run_is_no_step(row, make):
+    # It does take its turn in refreshing Auto's bases, which vectors don't have.
+    shapes = [(6,), (5,)] if row.name == "Auto" else [(6, 5), (5,)]
+    optimizer, control = make(weights(shapes)), make(weights(shapes))
     descend(optimizer, 10), descend(optimizer, 1, scale=0.0)
     assert_close(descend(optimizer, 10, start=10), descend(control, 20))
 
@@ -160,6 +163,7 @@ def test_a_different_set_of_gradients_on_each_step_learns_and_resumes(make):
 
 
 @over(TABLE)
+@on_real_devices
 def test_a_different_set_of_gradients_on_each_step_takes_no_more_memory(row):
     def bytes_held(optimizer):
         held = [value for state in optimizer.state.values() for value in state.values()]

@@ -2,7 +2,17 @@ import os
 
 import pytest
 import torch
-from problem import DEVICE, FUSED, assert_equal, copies, descend, noise, set_grads, weights
+from problem import (
+    DEVICE,
+    FUSED,
+    assert_equal,
+    copies,
+    descend,
+    noise,
+    on_real_devices,
+    set_grads,
+    weights,
+)
 from table import TABLE, over
 from torch import nn
 from torch.testing import assert_close
@@ -74,6 +84,7 @@ def test_empty_and_scalar_tensors_anywhere(make):
 
 @over(TABLE)
 @pytest.mark.parametrize("options", [{}, {"weight_decay": 0.1}], ids=["plain", "decay"])
+@on_real_devices
 def test_sparse_gradients_give_what_dense_ones_do(make, options):
     sparse, dense = weights([(10, 3), (4,)]), weights([(10, 3), (4,)])
     optimizers = make(sparse, **options), make(dense, **options)
@@ -90,6 +101,7 @@ def test_sparse_gradients_give_what_dense_ones_do(make, options):
 
 
 @pytest.mark.parametrize("name", ["SGD", "Adagrad", "COCOB"])
+@on_real_devices
 def test_sparse_steps_never_make_the_gradient_dense(name, executor, monkeypatch):
     table = nn.Embedding(1000, 4, sparse=True, device=DEVICE)
     before = table.weight.detach().clone()

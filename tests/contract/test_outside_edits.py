@@ -7,6 +7,7 @@ from problem import (
     descend,
     distance,
     lower_rate,
+    on_real_devices,
     set_grads,
     target,
     weights,
@@ -64,6 +65,7 @@ def test_training_starts_from_weights_loaded_later(make, dummy_step):
 
 
 @over(TABLE)
+@on_real_devices
 def test_new_memory_is_trained_and_the_old_left_alone(make):
     optimizer, control = make(weights()), make(weights())
     params = descend(optimizer, 4)
@@ -96,6 +98,7 @@ def test_a_resized_parameter_is_refused_before_any_write(make):
 
 
 @over(TABLE)
+@on_real_devices
 def test_freed_memory_is_refused(row):
     optimizer = row(params := weights(), executor=FUSED)
     descend(optimizer, 3)

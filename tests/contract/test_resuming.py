@@ -14,6 +14,7 @@ from problem import (
     descend,
     distance,
     finish,
+    on_real_devices,
     params_of,
     python,
     set_grads,
@@ -80,6 +81,7 @@ def test_clearing_the_state_starts_afresh(make):
 
 
 @over(TABLE)
+@on_real_devices
 def test_saved_state_tensors_share_no_memory_with_each_other(row):
     descend(optimizer := row(weights([(6, 5), (6, 5), (5,)])), 3)
     held = [value for state in optimizer.state_dict()["state"].values() for value in state.values()]
@@ -232,6 +234,7 @@ RUN = """
 """
 
 
+@on_real_devices
 def test_a_run_killed_at_random_moments_ends_like_an_unbroken_one(tmp_path):
     path, steps, moments = tmp_path / "run.pt", 300, random.Random(0)
     for _ in range(2):

@@ -54,9 +54,9 @@ def run(row, places, scales, tensor_rate=False):
     return torch.cat([(p.detach().cpu() - x).flatten() for p, x in zip(params, start, strict=True)])
 
 
-def assert_as_on_the_cpu(row, places, scales, tolerance=1e-3, **options):
+def assert_as_on_the_cpu(row, places, scales, **options):
     moves, expected = run(row, places, scales, **options), run(row, ["cpu"] * 4, scales)
-    tolerance = 0.05 if row.name == "Muon" else tolerance
+    tolerance = 0.05 if row.name == "Muon" else 1e-3
     assert (moves - expected).norm() < tolerance * expected.norm()
 
 
@@ -75,9 +75,7 @@ def test_a_model_on(row, places):
     ids=["nan", "zero", "wild", "spike", "many void steps", "cleared state"],
 )
 def test_a_bad_start(row, scales):
-    # On an accelerator, a void step still takes its turn in refreshing Auto's bases.
-    shifted = row.name == "Auto" and not scales[0] > 0
-    assert_as_on_the_cpu(row, PLACES["one device"], [*scales, *[1] * 6], 0.5 if shifted else 1e-3)
+    assert_as_on_the_cpu(row, PLACES["one device"], [*scales, *[1] * 6])
 
 
 @over(FREE)

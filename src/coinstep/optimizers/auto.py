@@ -256,8 +256,10 @@ class Auto(FreeOptimizer):
         accepted = self._judge(ops, shared, squares).accepted
         if isinstance(accepted, Tensor) or accepted:
             AutoBucket.welcome(list(work), self.config, self.param_groups, ops.maximum(left, 1.0))
-            for bucket in work:
-                bucket.step(ops.where(accepted, paces[id(bucket.group)], 0.0), shared.taken)
+        # The host schedules the refreshes, and on an accelerator it can't know of a skip in time.
+        # So on every device a skipped step takes its turn, and moves nothing.
+        for bucket in work:
+            bucket.step(ops.where(accepted, paces[id(bucket.group)], 0.0), shared.taken)
         self._check_end(self._close(shared))
 
     def _sort(self, batches: list[Batch]) -> dict[AutoBucket, list[Batch]]:

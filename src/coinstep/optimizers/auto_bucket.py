@@ -12,7 +12,7 @@ from torch import Tensor
 from .._base import Batch, Group, unless_zero
 from .._base.buckets import AGE, ParamBucket, number_slots
 from .._base.matrices import is_matrix, matrices_of
-from .._engine import Mirror, Scalar, move, private
+from .._engine import Mirror, Scalar, move, on_host, private
 from ..directions import Direction
 from ..step_sizes.first_guess import Guess, look_at_param
 from . import auto_rules as rules
@@ -45,7 +45,9 @@ class AutoBucket(ParamBucket):
         torch.div(
             self.numbers["size"], self.numbers["size"].sum().clamp(min=1), out=self.numbers["share"]
         )
-        self._newcomers = [row for row, age in enumerate(self.ages) if not age]
+        started = self.numbers["step_size"].tolist() if on_host(self.device) else self.ages
+        pairs = enumerate(zip(self.ages, started, strict=True))
+        self._newcomers = [row for row, signs in pairs if not all(signs)]
         self._work = {}
         self._playing: Sequence[Batch] = ()
         for batch, direction, span in zip(batches, directions, self.spans, strict=True):
