@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test test-device lint bench gpu
+.PHONY: demo test test-device lint bench bench-avx2 gpu
 
 demo: $(VENV)/.package  ## Race the optimizers on MNIST digits.
 	$(BIN)/coinstep compare
@@ -15,6 +15,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 bench: $(VENV)/.dev  ## Measure the step figures of docs/performance.md again, and redraw the page.
 	$(BIN)/python benchmarks/step/speed.py --shapes tiny many convnet medium large \
@@ -22,6 +23,13 @@ bench: $(VENV)/.dev  ## Measure the step figures of docs/performance.md again, a
 	$(BIN)/python benchmarks/step/page.py
 	$(BIN)/python benchmarks/fill.py docs/performance.md changing $(BIN)/python benchmarks/step/changing.py
 	$(BIN)/python benchmarks/fill.py docs/gpu.md budgets $(BIN)/python benchmarks/step/budgets.py
+
+bench-avx2: export ATEN_CPU_CAPABILITY := avx2
+bench-avx2: export NUMBA_CPU_NAME := haswell
+bench-avx2: export NUMBA_CPU_FEATURES := +avx,+avx2,+fma,+f16c
+bench-avx2: $(VENV)/.dev
+	$(BIN)/python benchmarks/fill.py docs/performance.md avx2 $(BIN)/python benchmarks/step/speed.py \
+		--optimizers AdamW COCOB --shapes many convnet
 
 test-device: $(VENV)/.dev  ## The contract on a stand-in for a GPU. It is slow.
 	COINSTEP_TEST_DEVICE=sim $(BIN)/python -m pytest -q -n 2 tests/contract tests/device

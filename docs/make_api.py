@@ -20,6 +20,7 @@ def public_objects() -> dict[str, Any]:
     # Keras would otherwise look for TensorFlow, and torch is sure to be installed.
     os.environ.setdefault("KERAS_BACKEND", "torch")
     from coinstep import directions, keras, lab, schedules, step_sizes
+    from coinstep.integrations import lightning, transformers, unwrap
 
     found = {
         f"{module.__name__}.{name}": getattr(module, name)
@@ -33,6 +34,9 @@ def public_objects() -> dict[str, Any]:
         "step_sizes.FirstGuess": step_sizes.FirstGuess,
         "step_sizes.Bettor": step_sizes.Bettor,
         "schedules.LinearDecay": schedules.LinearDecay,
+        "integrations.transformers.StepSizeCallback": transformers.StepSizeCallback,
+        "integrations.lightning.StepSizeCallback": lightning.StepSizeCallback,
+        "integrations.unwrap": unwrap,
         "lab.Report": lab.Report,
     }
     return found | {f"coinstep.{name}": part for name, part in parts.items()}
@@ -81,7 +85,7 @@ def own_members(cls: type) -> Iterator[tuple[str, Any]]:
 
 def entry(name: str, value: Any, level: int) -> Iterator[str]:
     yield f"{'#' * level} `{name}`"
-    if callable(value):
+    if callable(value) and value.__init__ is not object.__init__:
         yield signature(name, value.__init__ if inspect.isclass(value) else value)
     yield markdown(inspect.cleandoc(value.__doc__))
 

@@ -173,14 +173,14 @@ class Track:
         self.update_square += 2 / (self.t + 1) * (rms(u) ** 2 - self.update_square)
         return (self.momentum != 0) * u / (4 * max(math.sqrt(self.update_square), rms(u) / 3))
 
-    def step(self, grad, gamma, weight_decay, epoch, cap):
+    def step(self, grad, gamma, lr, weight_decay, epoch, cap):
         self.t += 1
         gamma, grad = gamma * min(self.t / 5, 1), self.clipped(grad)
         self.surge += 0.25 * ((rms(grad) ** 2 > 4 * self.mean_square) - self.surge)
         if self.surge > 0.75 and self.t > 20:
             self.t, self.rounds = 20, min(self.rounds, 20)
         if self.t > 1:
-            self.bet(grad, gamma / (1 + (self.t / epoch) ** 2))
+            self.bet(grad, gamma / lr**0.7 / (1 + (self.t / epoch) ** 2))
         size = self.size = min(self.size, cap)
         if self.reference:
             own = np.maximum(abs(self.w), np.where(self.start == 0, 0.2, abs(self.start)))
@@ -222,4 +222,4 @@ class Reference:
         own = min((self.total - self.taken) / (0.6 * self.total), 1) if self.total else 1
         self.taken += 1
         for n, grad in grads.items():
-            self.tracks[n].step(grad, min(own, lr), *self.options)
+            self.tracks[n].step(grad, min(own, lr), lr, *self.options)

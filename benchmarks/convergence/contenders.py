@@ -156,9 +156,7 @@ ABLATIONS = {
     "the decay": (variant(curve=LinearDecay(share=1e-9)), "poisson", "lstm"),
     "the warm-up": (
         variant(curve=LinearDecay(warmup_steps=1)),
-        "width_128",
-        "minilm_full",
-        "gpt2_full",
+        *("clothes_unfrozen", "raw_pixels", "short_run"),
     ),
 }
 """For each part: Auto without it, and the design jobs that it is there for."""

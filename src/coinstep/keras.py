@@ -135,7 +135,7 @@ class COCOB(keras.optimizers.Optimizer):
         self._games = [[self._add_state(v, name) for name in STATE] for v in variables]
 
     def load_own_variables(self, store: Any) -> None:
-        store = dict(store.items())
+        store = {key: store[key] for key in store.keys()}  # noqa: SIM118  (it is no dict)
         for place, variable in enumerate(self.variables if self.built else ()):
             if variable is self._ledger and np.shape(store.get(str(place))) == (5,):
                 # Version 1 took the rate's peak and every initial wealth as 1.

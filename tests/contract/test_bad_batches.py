@@ -34,10 +34,11 @@ def test_a_batch_that_is_not_finite_is_as_if_it_never_came(row, make, when, scal
         fit(model, optimizer, 40, start=when)
         fit(model, optimizer, 1, scale=scale)
     assert (len(caught), optimizer.skipped_steps) == (1, 2)
-    expected = fit(control, make(control.parameters()), when + 40)
+    fit(control, unbroken := make(control.parameters()), when + 40)
     if row.name == "Auto":
         # The skipped step has taken its turn in refreshing the bases.
-        assert loss_of(model, 10**6) < 1.5 * expected
+        expected = fit(control, unbroken, 60, start=100, decay=True)
+        assert fit(model, optimizer, 60, start=100, decay=True) < 1.3 * expected
     else:
         assert_equal(model.state_dict(), control.state_dict())
 

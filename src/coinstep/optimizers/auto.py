@@ -127,7 +127,7 @@ class Auto(FreeOptimizer):
 
     def multipliers(self) -> list[float]:
         """γ for each group's next step: its place on the schedule, from 0 to 1."""
-        return list(self._paces(FloatOps, self._saved_numbers(), _CPU).values())
+        return list(self._paces(FloatOps, self._saved_numbers(), _CPU)[0].values())
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -180,7 +180,9 @@ class Auto(FreeOptimizer):
             self._complete_state(group, group["params"][0])
         ledger = self._ledger()
         shared = ledger.read()
-        level = reduce(ledger.ops.maximum, self._paces(ledger.ops, shared, ledger.device).values())
+        level = reduce(
+            ledger.ops.maximum, self._paces(ledger.ops, shared, ledger.device)[0].values()
+        )
         shared.finish_at, shared.finish_slope = shared.taken + steps, level / steps
         ledger.write(shared)
 
@@ -249,8 +251,12 @@ class Auto(FreeOptimizer):
             self.restore_weights()
         work, ledger = self._sort(batches), self._ledger()
         ops, shared = ledger.ops, ledger.read()
-        paces = self._paces(ops, shared, ledger.device)
-        left = (self.param_groups[0]["total_steps"] or math.inf) - shared.taken
+        paces, level = self._paces(ops, shared, ledger.device)
+        # A host's warm-up and cosine spend long at low rates, and the bettors must not sleep there.
+        wakefulness = (level + TINY) ** (self.config.host_trust - 1)
+        first = self.param_groups[0]
+        unplanned = self.config.scheduled_steps if "initial_lr" in first else math.inf
+        left = first["total_steps"] - shared.taken if first["total_steps"] else unplanned
         (squares,) = self._total(batches, [[bucket.measure(some)] for bucket, some in work.items()])
         # Each tensor limits its own spikes, so the guard only skips and reports.
         accepted = self._judge(ops, shared, squares).accepted
@@ -259,7 +265,8 @@ class Auto(FreeOptimizer):
         # The host schedules the refreshes, and on an accelerator it can't know of a skip in time.
         # So on every device a skipped step takes its turn, and moves nothing.
         for bucket in work:
-            bucket.step(ops.where(accepted, paces[id(bucket.group)], 0.0), shared.taken)
+            pace = ops.where(accepted, paces[id(bucket.group)], 0.0)
+            bucket.step(pace, pace * wakefulness, shared.taken)
         self._check_end(self._close(shared))
 
     def _sort(self, batches: list[Batch]) -> dict[AutoBucket, list[Batch]]:
@@ -277,16 +284,19 @@ class Auto(FreeOptimizer):
                 self._buckets[key] = AutoBucket(members, self.state, self.config, directions)
         return {self._buckets[key]: some for key, some in alike.items()}
 
-    def _paces(self, ops: Any, shared: Any, device: torch.device) -> dict[int, Scalar]:
-        """γ for each group's next step, by the group's id."""
+    def _paces(
+        self, ops: Any, shared: Any, device: torch.device
+    ) -> tuple[dict[int, Scalar], Scalar]:
+        """γ for each group's next step, by the group's id, and the level of the host's curve."""
         rates = self._relative_rates(ops, shared, device)
         own: Scalar = 1.0
         if total_steps := self.param_groups[0]["total_steps"]:
             own = self.config.curve.decay(ops, shared.taken, total_steps)
         finishing = shared.finish_slope * ops.maximum(shared.finish_at - shared.taken, 1.0)
         own = ops.where(shared.finish_at > 0, finishing, own)
-        lower = ops.minimum(own / (reduce(ops.maximum, rates.values()) + TINY), 1.0)
-        return {key: lower * rate for key, rate in rates.items()}
+        level = reduce(ops.maximum, rates.values())
+        lower = ops.minimum(own / (level + TINY), 1.0)
+        return {key: lower * rate for key, rate in rates.items()}, level
 
     def _check_end(self, seen: Any) -> None:
         planned = self.param_groups[0]["total_steps"] or math.inf

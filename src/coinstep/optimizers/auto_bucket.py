@@ -98,13 +98,15 @@ class AutoBucket(ParamBucket):
         for bucket in buckets:
             bucket._newcomers = []
 
-    def step(self, pace: Scalar, taken: Scalar) -> None:
+    def step(self, pace: Scalar, trust: Scalar, taken: Scalar) -> None:
         config, group = self.config, self.group
         cap, fading, forgetting = group["max_step_size"] or math.inf, 0.0, None
         if epochs := group["epochs"]:
             epoch = max(group["total_steps"] / min(epochs, MOST_EPOCHS), SHORTEST_EPOCH)
             fading, forgetting = 1 / epoch, 1 / (config.decay_epochs * epoch)
-        (mean,) = self.run(self._choose_rates, pace=pace, cap=cap, taken=taken, fading=fading)
+        (mean,) = self.run(
+            self._choose_rates, pace=pace, trust=trust, cap=cap, taken=taken, fading=fading
+        )
         group["step_size"] = self._mean.read(mean)
         momentum: dict[str, Any] = {"momentum": config.momentum, "nesterov": config.nesterov}
         for batch in self._playing:

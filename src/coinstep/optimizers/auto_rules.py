@@ -40,6 +40,8 @@ class AutoConfig:
         nesterov: the newest gradient's extra share in the update.
         renewed_count: when the task changes, a tensor goes on as if it had taken only this many
             steps, so that its averages forget the old task. Infinity turns that off.
+        host_trust: at a share r of its peak `lr`, a bet counts as r to this power.
+        scheduled_steps: for the first guess, the length of a run that only a scheduler knows.
         average_memory: `averaged()` covers the last `1 / average_memory` of the run.
         decay_epochs: with `epochs`, fresh matrices decay with a timescale of this many epochs.
 
@@ -57,6 +59,8 @@ class AutoConfig:
     momentum: float = 0.7
     nesterov: float = 0.3
     renewed_count: float = 20.0
+    host_trust: float = 0.3
+    scheduled_steps: float = 200.0
     average_memory: float = 12.0
     decay_epochs: float = 2.0
 
@@ -107,19 +111,23 @@ def notice_change(ops: Any, x: Any, loudness: Any, renewed_count: float) -> None
 def choose_rates(step_size: StepSizeRule, curve: LinearDecay, renewed_count: float) -> Rule:
     """The rule over each tensor's numbers. It returns the step size's share of its mean."""
 
-    def rule(ops: Any, x: Any, *, pace: Any, cap: Any, taken: Any, fading: Any) -> tuple[Any]:
+    def rule(
+        ops: Any, x: Any, *, pace: Any, trust: Any, cap: Any, taken: Any, fading: Any
+    ) -> tuple[Any]:
         # False also for a gradient that is not finite, since `pace` is then 0.
         moving = pace * x.grad_squares > 0
         x.moving = ops.where(moving, 1.0, 0.0)
         x.count, x.last_moved = x.count + x.moving, ops.where(moving, taken, x.last_moved)
-        x.pace = x.moving * pace * curve.warm_up(ops, x.count)
+        warmth = x.moving * curve.warm_up(ops, x.count)
+        x.pace = pace * warmth
         loudness = limit_gradient(ops, x, moving)
         notice_change(ops, x, loudness, renewed_count)
         norms = ops.sqrt(x.grad_squares) * ops.sqrt(x.displacement_squares)
         betting = moving & (x.count > 1)
         cosine = ops.where(betting, x.grad_dot_displacement / (norms + TINY), 0.0)
         # Once the data comes round again, the coin rewards memorising it.
-        weight = ops.where(betting, x.pace / (1 + (fading * x.count) * (fading * x.count)), 0.0)
+        epochs = fading * x.count
+        weight = ops.where(betting, trust * warmth / (1 + epochs * epochs), 0.0)
         step_size.update(ops, x, cosine, loudness, weight)
         x.step_size = ops.minimum(x.step_size, cap)
         return (x.step_size * x.share,)
