@@ -162,6 +162,8 @@ def _choose(mask: Any, yes: Any, no: Any) -> Tensor:
     """Always a new tensor: an operand that was handed back might be overwritten later."""
     if not torch.is_tensor(mask):
         mask = (yes if torch.is_tensor(yes) else no).new_full((), mask, dtype=torch.bool)
+    if not torch.is_tensor(yes) and not torch.is_tensor(no) and (yes, no) == (1, 0):
+        return mask  # The caller's cast copies it.
     return TensorOps.where(mask, yes, no)
 
 

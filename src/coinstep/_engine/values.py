@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from itertools import count
 from typing import Any, NoReturn
 
@@ -60,11 +60,13 @@ def apply(op: str, *operands: Any) -> Value:
         if op in ("maximum", "minimum") and args[1].uniform:
             args.reverse()
         # Left in float64, a uniform value would widen every element that it meets.
-        args = [
-            Value("cast", (arg,), uniform=True) if arg.uniform and arg.kind == "real" else arg
-            for arg in args
-        ]
+        args = [_cast(arg) if arg.uniform and arg.kind == "real" else arg for arg in args]
     return Value(op, tuple(args), _KINDS.get(op, args[0].kind), uniform)
+
+
+@lru_cache(maxsize=256)
+def _cast(value: Value) -> Value:
+    return Value("cast", (value,), uniform=True)
 
 
 def _literal(number: float, bits: bool) -> Value:
