@@ -43,6 +43,8 @@ def speed_up(case: Case, shapes, kept, groups):
     makers = {name: partial(in_two_groups, m) if groups else m for name, m in makers.items()}
     steppers = {name: Dropping(make, shapes, kept) for name, make in makers.items()}
     for stepper in steppers.values():
+        # torch's fused SGD needs every momentum to start on the same step.
+        Stepper.step(stepper)
         for _ in range(3 if kept == 1 else round(3 / kept)):
             stepper.step()
     times = race({name: stepper.step for name, stepper in steppers.items()}, budget=0.1)

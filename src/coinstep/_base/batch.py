@@ -50,6 +50,7 @@ class Batch:
         self._getters = [itemgetter(key) for key in keys]
         self._tables: dict[tuple[str, ...], Table] = {}
         self._columns: list[Sequence[Tensor]] = []
+        self._divisible = False
         self._counted, self._unseen = False, set(map(id, members))
         self._extra: Mapping[str, Sequence[Tensor]] | None = None
         self._per_tensor: Mapping[str, Tensor] | None = None
@@ -66,13 +67,15 @@ class Batch:
         There is a gradient for each member, or else for those that are `active`.
         """
         params, self.idle = self.members, ()
-        if active is not None and (self._keeps_idle or not self._tables):
+        if active is not None and (self._keeps_idle or not self._divisible):
             stand_ins = [p.detach() if g is None else g for p, g in zip(params, grads, strict=True)]
             if not self.open(group, stand_ins, states, None):
                 return False
             if self._keeps_idle:
                 self.idle = [row for row, grad in enumerate(grads) if grad is None]
                 return True
+            self._tables[()].guard_rows()
+            self._divisible = True
         if active is not None:
             params, grads = [params[row] for row in active], [grads[row] for row in active]
         held: list[Any] = list(map(states.get, params))

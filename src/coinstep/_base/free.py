@@ -55,7 +55,8 @@ class FreeOptimizer(Optimizer):
         # DeepSpeed shows us one group at a time.
         known = groups if groups is self._all_groups else [*groups, *self._all_groups]
         rates = [g[key] for g in known for key in ("lr", "initial_lr", "max_lr") if key in g]
-        shared.peak_lr = reduce(ops.maximum, [move(r, device) for r in rates], shared.peak_lr)
+        rates = [move(rate, device) if isinstance(rate, Tensor) else rate for rate in rates]
+        shared.peak_lr = ops.maximum(reduce(ops.maximum, rates), shared.peak_lr)
         return {id(g): move(g["lr"], device) / (shared.peak_lr + TINY) for g in groups}
 
     def _total(self, batches: list[Batch], sums: list[list[Scalar]]) -> list[Scalar]:

@@ -47,11 +47,8 @@ class Lane(ABC):
         return program
 
     def select(self, rows: list[int] | None) -> None:
-        """Keep to these rows of the whole table. None stands for all."""
-        if rows is None or not (others := set(rows).difference(self.rows)):
-            self.active = self.rows if rows is None else rows
-        else:
-            self.active = [row for row in rows if row not in others]
+        """Keep to these of its rows. None stands for all."""
+        self.active = self.rows if rows is None else rows
 
     def point(self, column: int, addresses: list[int]) -> None:  # noqa: B027
         """Learn where a column of the whole table now lies."""
@@ -96,8 +93,10 @@ class RawLane(Lane):
 
     def select(self, rows: list[int] | None) -> None:
         super().select(rows)
-        self.addresses[:, -1] = 0
-        self.addresses[self._row_numbers.searchsorted(self.active), -1] = 1
+        flags = bytearray(self.rows[-1] + 1)
+        for row in self.active:
+            flags[row] = 1
+        self.addresses[:, -1] = np.frombuffer(flags, np.uint8)[self._row_numbers]
 
     def point(self, column: int, addresses: list[int]) -> None:
         whole = len(addresses) == len(self.rows)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -59,7 +60,8 @@ class Table:
             )
             for (kind, _, dtypes, _), numbers in lanes.items()
         ]
-        self._guards = [guard(*row) for row in rows]
+        self._guard, self._length = guard(*chain(*self.columns)), len(rows)
+        self.row_guards: list[Any] = []
         self._raw = any(lane.raw for lane in self.lanes)
         self._needs_tensors = any(lane.needs_tensors for lane in self.lanes)
         self._addresses: list[list[int]] = []
@@ -69,11 +71,18 @@ class Table:
     def rebind(self, columns: list[Sequence[Tensor]], rows: list[int] | None = None) -> bool:
         """Take this step's tensors, unless their types, layouts or weights' places have changed.
 
-        With `rows`, the columns hold just those, and the other rows sit the step out.
+        With `rows`, the columns hold just those, and the other rows sit the step out. That needs
+        `guard_rows` first.
         """
-        guards = self._guards if rows is None else [self._guards[row] for row in rows]
-        alike = len(columns[0]) == len(guards) and all(map(fits, guards, *columns))
+        if rows is None:
+            alike = len(columns[0]) == self._length and fits(self._guard, *chain(*columns))
+        else:
+            alike = all(map(fits, [self.row_guards[row] for row in rows], *columns))
         return alike and self._bind(columns, rows)
+
+    def guard_rows(self) -> None:
+        """While all rows are bound, note each one's layout, so that they can be checked apart."""
+        self.row_guards = [guard(*row) for row in zip(*self.columns, strict=True)]
 
     def release(self) -> None:
         """Let go of the tensors, so that the table keeps no gradient alive between steps."""
@@ -115,6 +124,8 @@ class Table:
             for number, column in enumerate(columns):
                 addresses = list(map(_address, column))
                 if rows is not None:
+                    if addresses == list(map(known[number].__getitem__, rows)):
+                        continue
                     some, addresses = addresses, known[number].copy()
                     for row, address in zip(rows, some, strict=True):
                         addresses[row] = address
@@ -125,7 +136,8 @@ class Table:
                     known[number : number + 1] = [addresses]
         if rows != self._rows:
             for lane in self.lanes:
-                lane.select(rows)
+                own = rows is None or len(self.lanes) == 1
+                lane.select(rows if own else sorted(set(lane.rows).intersection(rows or ())))
             self._rows = rows
         by_row = rows is not None and self._needs_tensors
         self.columns = (

@@ -150,8 +150,14 @@ class COCOB(FreeOptimizer):
         ledger = self._ledger()
         ops, (shared, before) = ledger.ops, self._open or (ledger.read(), 0.0)
         (total,) = self._total(batches, [batch.run(squares) for batch in batches])
-        self._open = shared, before + total
-        verdict = guard.judge(ops, shared, ops.sqrt(total))
+        if self._backward is None:
+            verdict = self._judge(ops, shared, total)
+        else:
+            # The whole gradient's norm is known only when the step ends.
+            verdict, self._open = (
+                guard.judge(ops, shared, ops.sqrt(total)),
+                (shared, before + total),
+            )
         rates = self._relative_rates(ops, shared, ledger.device)
         eps_scale = verdict.eps_scale(ops)
         for batch in batches:
@@ -169,9 +175,10 @@ class COCOB(FreeOptimizer):
                 gain=verdict.clip * verdict.boost,
                 reach=shared.reach,
             )
+        if self._open is None:
+            self._close(shared)
 
     def _settle(self) -> None:
-        # Stepping in the backward pass sees the whole gradient's norm only now.
         if self._open is not None:
             (shared, total), self._open = self._open, None
             self._judge(self._ledger().ops, shared, total)
