@@ -44,6 +44,17 @@ def test_a_batch_that_is_not_finite_is_as_if_it_never_came(row, make, when, scal
 
 
 @over(FREE)
+def test_a_resumed_run_does_not_warn_of_old_bad_batches(row):
+    optimizer = row((model := network()).parameters())
+    with pytest.warns(UserWarning, match="skipped|limited"):  # noqa: PT031
+        for scale in 1, 1, 1, math.nan, 1e4:
+            fit(model, optimizer, 1, scale=scale)
+    (resumed := row(model.parameters())).load_state_dict(optimizer.state_dict())
+    fit(model, resumed, 2)
+    assert resumed.skipped_steps == 1
+
+
+@over(FREE)
 @pytest.mark.parametrize(("when", "steps"), [(0, 1), (1, 1), (3, 1), (60, 1), (3, 197)])
 def test_a_spike_or_a_change_of_scale_does_no_lasting_harm(row, when, steps):
     def run(scale):
@@ -219,9 +230,8 @@ def set_by_constructor(row, params, peak):
 
 
 def set_by_scheduler(row, params, peak):
-    options = {"total_steps": 41, "cycle_momentum": False}
     optimizer = row(params)
-    return optimizer, torch.optim.lr_scheduler.OneCycleLR(optimizer, peak, **options).step
+    return optimizer, torch.optim.lr_scheduler.OneCycleLR(optimizer, peak, total_steps=41).step
 
 
 def set_in_a_loop(row, params, peak):

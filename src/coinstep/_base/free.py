@@ -21,6 +21,8 @@ from .sharding import add_over, is_flat_shard, local
 
 PEAK_LR = {"peak_lr": 0.0}
 """The number that an optimizer needs in its ledger to take only the ratios of `lr`."""
+NO_MOMENTUM = {"momentum": 0.0}
+"""By default, `OneCycleLR` and `CyclicLR` refuse an optimizer with no momentum for them to set."""
 
 
 def squares(ops: Any, x: Any) -> tuple[Any]:
@@ -37,11 +39,18 @@ class FreeOptimizer(Optimizer):
     """What followed the guard's numbers in format 1's vector."""
 
     _warned: frozenset[str] = frozenset()
+    _loaded = 0.0, 0.0
+    """The skipped steps and the spikes that came with a checkpoint, and are no news."""
 
     @property
     def skipped_steps(self) -> int:
         """How many steps were skipped for a gradient that was not finite."""
         return int(self._saved_numbers().skipped)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        numbers = self._saved_numbers()
+        self._loaded = numbers.skipped, numbers.spikes
 
     def _migrate(self, group: Group, param: Tensor, state: dict[str, Any]) -> None:
         name_shared_numbers(state, self._format_1_numbers, self._shared_start)
@@ -89,12 +98,12 @@ class FreeOptimizer(Optimizer):
                 f"{type(self).__name__} has skipped {seen.skipped_in_a_row:.0f} steps in a row, so "
                 f"nothing is being learned: {self._culprit()} is not finite, or too large to square"
             )
-        if seen.skipped:
+        if seen.skipped > self._loaded[0]:
             self._warn_once(
                 "skipped a step whose gradient was not finite. It will skip more such steps "
                 "silently, and count them in optimizer.skipped_steps"
             )
-        if seen.spikes:
+        if seen.spikes > self._loaded[1]:
             self._warn_once(
                 f"limited the influence of a gradient over {guard.SPIKE:g} times the others. If "
                 "such gradients keep coming, they will soon count in full"

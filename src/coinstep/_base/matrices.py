@@ -87,15 +87,12 @@ def widened(x: Tensor) -> Tensor:
 
 
 def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
-    """`a @ b` for stacks. On a CPU it goes by tiles, since a product there copies an operand."""
-    if not on_host(a.device) or a.dtype != torch.bfloat16:
+    """`a @ b` for stacks. Where they must be widened, that is done a tile at a time."""
+    if a.dtype != torch.bfloat16 or product_dtype(a.device) == a.dtype:
         return torch.bmm(a, b, out=out)
     out = a.new_empty(*a.shape[:2], b.size(2)) if out is None else out
-    for columns, targets in zip(b.split(TILE, 2), out.split(TILE, 2), strict=True):
-        if product_dtype(a.device) == a.dtype:
-            targets.copy_(torch.bmm(a, columns))
-            continue
-        for rows, target in zip(a.split(TILE, 1), targets.split(TILE, 1), strict=True):
+    for rows, targets in zip(a.split(TILE, 1), out.split(TILE, 1), strict=True):
+        for columns, target in zip(b.split(TILE, 2), targets.split(TILE, 2), strict=True):
             total = torch.zeros_like(target, dtype=torch.float32)
             for left, right in zip(rows.split(TILE, 2), columns.split(TILE, 1), strict=True):
                 total.baddbmm_(left.float(), right.float())

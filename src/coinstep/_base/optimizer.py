@@ -206,11 +206,13 @@ class Optimizer(Stateful):
 
     def _apply(self, work: Sequence[tuple[Group, Sequence[Tensor]]]) -> None:
         if batches := self._planner.open(self, work):
-            # A caller's autocast must not choose the precision of the optimizer's own products.
-            with private.no_autocast():
-                self._update(batches)
-            for batch in batches:
-                batch.close()
+            try:
+                # A caller's autocast must not choose the precision of the optimizer's own products.
+                with private.no_autocast():
+                    self._update(batches)
+            finally:
+                for batch in batches:
+                    batch.close()
 
     def _group_of(self, param: Tensor) -> Group:
         for group in self.param_groups:

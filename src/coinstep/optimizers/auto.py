@@ -69,7 +69,7 @@ class Auto(FreeOptimizer):
         "max_step_size": optional(Range("(", 0, math.inf, "]")),
     }
     _model_wide = ("total_steps",)
-    _optional_options = ("epochs",)
+    _optional_options = ("epochs", "betas")
     _keeps_idle = True
     _shared_start: ClassVar = {**guard.START, **PEAK_LR, "finish_at": 0.0, "finish_slope": 0.0}
     _averaging: bool
@@ -108,6 +108,8 @@ class Auto(FreeOptimizer):
             weight_decay=weight_decay,
             epochs=epochs,
             max_step_size=max_step_size,
+            # Ignored, but by default OneCycleLR refuses an optimizer that lacks them.
+            betas=betas or (0.9, 0.999),
             # For loggers: the mean of S over the group's weights.
             step_size=0.0,
         )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._base import Batch, FreeOptimizer, Group, ParamsT, Slot, guard, squares, unless_zero
 from .._base.buckets import number_slot
-from .._base.free import PEAK_LR
+from .._base.free import NO_MOMENTUM, PEAK_LR
 from .._base.options import NON_NEGATIVE, POSITIVE, optional
 from .._base.sharding import largest_magnitude
 from .._engine import TINY, Scalar, move
@@ -91,7 +91,7 @@ class COCOB(FreeOptimizer):
     """
 
     _ranges: ClassVar = {"alpha": NON_NEGATIVE, "wealth": optional(POSITIVE)}
-    _optional_options = ("wealth",)
+    _optional_options = ("wealth", "momentum")
     _shared_start: ClassVar = {**guard.START, **PEAK_LR, "reach": 1.0}
     _format_1_numbers = ("reach",)
     _steps_in_backward = True
@@ -109,7 +109,7 @@ class COCOB(FreeOptimizer):
         executor: str | None = None,
     ) -> None:
         defaults = dict(lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, wealth=wealth)
-        super().__init__(params, defaults, compact, executor)
+        super().__init__(params, defaults | NO_MOMENTUM, compact, executor)
 
     @torch.no_grad()
     def game(self, param: Tensor) -> Game:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from .._base import Batch, FreeOptimizer, Group, ParamsT, guard, unless_zero
-from .._base.free import PEAK_LR
+from .._base.free import NO_MOMENTUM, PEAK_LR
 from .._base.ledger import commit
 from .._base.options import NON_NEGATIVE, POSITIVE
 from .._engine import TINY
@@ -58,6 +58,7 @@ class KT(FreeOptimizer):
 
     _ranges: ClassVar = {"w": POSITIVE, "bound": NON_NEGATIVE}
     _model_wide = ("w", "bound")
+    _optional_options = ("momentum",)
     _shared_start: ClassVar = {**guard.START, **PEAK_LR, "growth": 1.0, "rounds": 0.0, "reach": 1.0}
     _format_1_numbers = ("growth", "rounds", "reach")
 
@@ -73,7 +74,7 @@ class KT(FreeOptimizer):
         executor: str | None = None,
     ) -> None:
         defaults = dict(lr=lr, w=w, weight_decay=weight_decay, bound=bound)
-        super().__init__(params, defaults, compact, executor)
+        super().__init__(params, defaults | NO_MOMENTUM, compact, executor)
 
     @property
     def wealth(self) -> float:
