@@ -3,6 +3,7 @@
 import os
 import sys
 import traceback
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
 
 HALF, STEPS = 5, 10
 ENGINES = []
@@ -144,7 +146,10 @@ def train_wide(row, sharded):
     for step in range(6):
         for param in params:
             param.grad = param.detach() + place(grads(param.shape, step))
-        optimizer.step()
+        with CommDebugMode() if sharded and step == 5 else nullcontext() as sent:
+            optimizer.step()
+    # The first two matrices are one stack.
+    assert not sharded or 0 < sent.get_total_counts() <= 2 * 3, sent.get_comm_counts()
     with optimizer.averaged():
         return whole_copies(params)
 
