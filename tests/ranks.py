@@ -23,8 +23,6 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 
 HALF, STEPS = 5, 10
-ENGINES = []
-"""Collecting one of DeepSpeed's engines talks to the other ranks, at a moment of its own."""
 
 
 def build(dtype=torch.float64):
@@ -230,8 +228,7 @@ def under_deepspeed(row, folder, stage):
         config["zero_optimization"] |= {"allgather_bucket_size": 1000}
         config["gradient_clipping"] = 0.0
         optimizer = for_flat_shards(row)(two_groups(model, row))
-        ENGINES.append(deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0])
-        return ENGINES[-1], optimizer
+        return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0], optimizer
 
     def go(engine, steps):
         for step in steps:

@@ -2,6 +2,7 @@
 
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -24,10 +25,10 @@ def folder(tmp_path_factory):
 
 def launch(folder, count, *scenarios):
     code = "import ranks; ranks.main()"
-    for process in [
-        python(code, folder, rank, count, *scenarios, **LOOPBACK) for rank in range(count)
-    ]:
-        finish(process)
+    processes = [python(code, folder, rank, count, *scenarios, **LOOPBACK) for rank in range(count)]
+    # A rank whose output nobody reads would block, and the others would wait for it.
+    with ThreadPoolExecutor(count) as pool:
+        list(pool.map(finish, processes))
     results = [torch.load(folder / f"{rank}of{count}.pt") for rank in range(count)]
 
     def of(scenario, row):
