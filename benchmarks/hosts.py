@@ -213,7 +213,7 @@ def resumed(old, new, folder):
 
 
 def stable_baselines3(cls, seed, folder=None):
-    """PPO on CartPole, with the library's defaults. The cost is falls in 1,000 frames."""
+    """PPO on CartPole. The cost is falls in 1,000 frames, over the last 100 episodes."""
     from stable_baselines3 import PPO
     from stable_baselines3.common.env_util import make_vec_env
 
@@ -225,11 +225,7 @@ def stable_baselines3(cls, seed, folder=None):
         agent.save(folder / "half.zip")
         agent = PPO.load(folder / "half.zip", world, device="cpu")
     agent.learn(4096, reset_num_timesteps=False)
-    seen, falls = world.reset(), 0
-    for _ in range(400):
-        seen, _, ended, _ = world.step(agent.predict(seen)[0])
-        falls += ended.sum()
-    return falls / 3.2
+    return 1000 / mean(episode["l"] for episode in agent.ep_info_buffer)
 
 
 def denoising_loss(unet, images, step):

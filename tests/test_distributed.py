@@ -142,7 +142,9 @@ def test_stepping_in_the_backward_pass_raises_under_ddp(row, two):
 
 @over(FREE)
 def test_a_bad_batch_on_one_rank_is_skipped_by_all(row, two):
-    assert_close(two("bad_batch", row), alone(row, [step for step in range(STEPS) if step != 3]))
+    with pytest.warns(UserWarning, match="skipped"):
+        expected = train(model := build(), row(model.parameters()), range(STEPS), spike=3)
+    assert_close(two("bad_batch", row), expected)
 
 
 def test_the_example_resumes_on_another_number_of_ranks(tmp_path):

@@ -123,7 +123,13 @@ _GUESS = FirstGuess()
 _TENTH = {name: getattr(_GUESS, name) / 10 for name in ("share", "vector", "loose")}
 ABLATIONS = {
     "whitening": (variant(matrices=Adam()), "autoencoder", "poisson"),
-    "Newton–Schulz steps": (variant(matrices=Soap(ns_steps=0)), "mlp", "transformer", "burgers"),
+    "Newton–Schulz steps": (
+        variant(matrices=Soap(ns_steps=0)),
+        "mlp",
+        "transformer",
+        "burgers",
+        "gan_ring",
+    ),
     "a variance for each weight": (
         variant(matrices=Soap(factored_from=0)),
         *("rare_positives", "gan_ring", "unscaled"),
