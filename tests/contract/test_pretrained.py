@@ -49,6 +49,14 @@ def test_the_first_steps_lower_a_pretrained_models_loss(row, trained):
     assert max(later) < start
 
 
+def test_cocob_looks_at_the_weights_again_once_its_state_is_cleared():
+    descend(optimizer := coinstep.COCOB(params := weights([(64, 48)])), 1)
+    params[0].data.pow_(3)
+    optimizer.state.clear()
+    descend(optimizer, 1)
+    assert optimizer.state[params[0]]["initial_wealth"].item() == pytest.approx(8 / 48)
+
+
 def test_the_published_wealth_would_wreck_that_model(trained):
     start, after = losses_of(trained, lambda params: coinstep.COCOB(params, wealth=1), 1)
     assert after > 3 * start

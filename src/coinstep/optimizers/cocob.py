@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
@@ -139,6 +140,10 @@ class COCOB(FreeOptimizer):
             state["initial_wealth"] = 1.0
         super()._migrate(group, param, state)
 
+    def _check_params(self) -> None:
+        if not any(self.state.values()):
+            self._discounts = {}
+
     def _forget(self) -> None:
         super()._forget()
         self._open: tuple[Any, Scalar] | None = None
@@ -154,10 +159,8 @@ class COCOB(FreeOptimizer):
             verdict = self._judge(ops, shared, total)
         else:
             # The whole gradient's norm is known only when the step ends.
-            verdict, self._open = (
-                guard.judge(ops, shared, ops.sqrt(total)),
-                (shared, before + total),
-            )
+            self._open = shared, before + total
+            verdict = guard.judge(ops, shared, ops.sqrt(total))
         rates = self._relative_rates(ops, shared, ledger.device)
         eps_scale = verdict.eps_scale(ops)
         for batch in batches:
@@ -187,8 +190,10 @@ class COCOB(FreeOptimizer):
     def _join(self, group: Group, param: Tensor, shared: Any) -> None:
         """Give a tensor its initial wealth, unless it has one from a checkpoint."""
         ledger, wealth = self._ledger(), self.state[param]["initial_wealth"]
-        largest = move(largest_magnitude(param), ledger.device)
         unset = move(wealth, ledger.device) == 0
+        if unset is False:
+            return
+        largest = move(largest_magnitude(param), ledger.device)
         shared.reach = ledger.ops.maximum(shared.reach, ledger.ops.where(unset, largest, 0.0))
         initial = group["wealth"] or self._discount(param)
         wealth.copy_(torch.where(wealth == 0, initial, wealth))
@@ -198,11 +203,12 @@ class COCOB(FreeOptimizer):
 
         Flattened weights don't show whether they are trained, and a low start is the safe one.
         """
-        if self._is_flattened():
-            return FLATTENED_WEALTH
         if param not in self._discounts:
             pairs = [(p, group) for group in self.param_groups for p in group["params"]]
-            pairs = [(p, g) for p, g in pairs if p.requires_grad and p not in self._discounts]
-            discounts = FirstGuess().discounts([look_at_param(*pair) for pair in pairs])
+            pairs = [(p, g) for p, g in pairs if p.requires_grad or p.grad is not None]
+            pairs = [(p, g) for p, g in pairs if p not in self._discounts]
+            discounts: Sequence[Scalar] = [FLATTENED_WEALTH] * len(pairs)
+            if not self._is_flattened():
+                discounts = FirstGuess().discounts([look_at_param(*pair) for pair in pairs])
             self._discounts |= zip((p for p, _ in pairs), discounts, strict=True)
-        return self._discounts.get(param, 1.0)
+        return self._discounts[param]
