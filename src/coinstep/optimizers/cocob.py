@@ -142,7 +142,7 @@ class COCOB(FreeOptimizer):
 
     def _check_params(self) -> None:
         if not any(self.state.values()):
-            self._discounts = {}
+            self._discounts.clear()
 
     def _forget(self) -> None:
         super()._forget()
