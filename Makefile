@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test test-device lint bench bench-avx2 gpu
+.PHONY: demo test lint bench bench-avx2 gpu
 
 demo: $(VENV)/.package  ## Race the optimizers on MNIST digits.
 	$(BIN)/coinstep compare
@@ -30,9 +30,6 @@ bench-avx2: export NUMBA_CPU_FEATURES := +avx,+avx2,+fma,+f16c
 bench-avx2: $(VENV)/.dev
 	$(BIN)/python benchmarks/fill.py docs/performance.md avx2 $(BIN)/python benchmarks/step/speed.py \
 		--optimizers AdamW COCOB --shapes many convnet
-
-test-device: $(VENV)/.dev  ## The contract on a stand-in for a GPU. It is slow.
-	COINSTEP_TEST_DEVICE=sim $(BIN)/python -m pytest -q -n 2 tests/contract tests/device
 
 # Tests and measures on a GPU, and writes the tables of docs/gpu.md. Each part also runs alone.
 # Installs nothing: $(PYTHON) needs CUDA torch, numba, platformdirs, pytest, hypothesis, expecttest,

@@ -18,7 +18,7 @@ if DEVICE == "sim":
 
     stand_in.Factory().__enter__()
 on_real_devices = pytest.mark.skipif(
-    DEVICE == "sim", reason="the stand-in has no autocast, threads, sparse tensors or raw memory"
+    DEVICE == "sim", reason="a wrapper tensor can't stand in for a real device here"
 )
 if os.environ.get("COINSTEP_TEST_NO_BFLOAT16"):
     # As on a processor without bfloat16 instructions, where matrix products are float32.

@@ -1,4 +1,4 @@
-"""Runs the tests of `device/` on the stand-in device. `make test-device` runs the contract too."""
+"""Runs the tests of `device/` on the stand-in device."""
 
 from pathlib import Path
 

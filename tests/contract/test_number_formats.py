@@ -3,7 +3,17 @@ from statistics import median
 
 import pytest
 import torch
-from problem import DEVICE, assert_equal, descend, distance, fit, network, noise, weights
+from problem import (
+    DEVICE,
+    assert_equal,
+    descend,
+    distance,
+    fit,
+    network,
+    noise,
+    on_real_devices,
+    weights,
+)
 from table import TABLE, over
 from torch import nn
 from torch.testing import assert_close
@@ -52,6 +62,7 @@ def test_sixteen_bits_train_about_as_well_as_thirty_two(make, dtype, compact):
 
 
 @over(TABLE)
+@on_real_devices
 def test_float16_survives_the_ends_of_its_range(row, make):
     (weight,) = weights([(4, 4)], torch.float16)
     start, optimizer = (
@@ -119,6 +130,7 @@ def test_float64_keeps_its_digits(make):
 
 
 @over(TABLE)
+@on_real_devices
 def test_complex_weights_train_as_their_real_view(make):
     params = weights([(6, 5), (4, 3)], torch.complex64)
     reals = [nn.Parameter(torch.view_as_real(param.detach()).clone()) for param in params]

@@ -78,6 +78,7 @@ def test_new_memory_is_trained_and_the_old_left_alone(make):
 
 @over(TABLE)
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+@on_real_devices
 def test_state_follows_a_change_of_dtype(make, dtype):
     optimizer, control = make(weights()), make(weights())
     for param in descend(optimizer, 4):
@@ -87,6 +88,7 @@ def test_state_follows_a_change_of_dtype(make, dtype):
 
 
 @over(TABLE)
+@on_real_devices
 def test_a_resized_parameter_is_refused_before_any_write(make):
     optimizer = make([{"params": [param]} for param in weights()])
     params = descend(optimizer, 3)

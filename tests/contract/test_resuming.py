@@ -52,6 +52,7 @@ def test_a_resumed_run_is_bit_equal_and_keeps_its_dtypes(make, dtype, compact):
 
 @over(TABLE)
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@on_real_devices
 def test_a_copy_goes_on_alike_and_apart(make, duplicate):
     original = make(weights(), compact=True)
     descend(original, 5)
@@ -195,6 +196,7 @@ def test_a_checkpoint_moves_between_executors(row, executor):
 
 
 @over(TABLE)
+@on_real_devices
 def test_a_tensor_rate_stays_the_same_tensor(row, make):
     rate = torch.tensor(row.lr, device=weights()[0].device)
     optimizer, plain = make(weights(), lr=rate), make(weights())
