@@ -17,7 +17,6 @@ from coinstep.keras import COCOB, Schedule
 
 BACK_END = keras.backend.backend()
 XLA = BACK_END != "torch"
-SAVED = Path(__file__).with_name("cocob-v1.keras")
 TOKENS = np.random.default_rng(0).integers(0, 12, (64, 3))
 TARGETS = np.sin(TOKENS).sum(1, keepdims=True).astype("float32")
 STEPS = np.arange(400)
@@ -157,9 +156,11 @@ def test_fit_learns_and_a_loaded_model_goes_on_exactly(tmp_path):
     assert losses[-1] < 0.1 * first
 
 
-def test_a_model_saved_by_the_first_release_goes_on():
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_model_saved_in_each_version_goes_on(version):
     """It is `compiled(COCOB(Schedule(CosineDecay(40))))` after one epoch, on the torch back end."""
-    loaded, unbroken = keras.saving.load_model(SAVED), compiled(COCOB(Schedule(CosineDecay(40))))
+    loaded = keras.saving.load_model(Path(__file__).with_name(f"cocob-v{version}.keras"))
+    unbroken = compiled(COCOB(Schedule(CosineDecay(40))))
     fit(loaded, epochs=1)
     fit(unbroken, epochs=2)
     assert_same_weights(loaded, unbroken, atol=1e-4)
