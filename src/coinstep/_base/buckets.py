@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._engine import Rule, Scalar, Table, capturing, on_host, widest_float
 from .batch import Batch
-from .state import Slot, StackedState
+from .state import Slot, StackedState, number_slot
 
 AGE = "age"
 """How many steps a tensor has been in. It decides which work is done, so it stays on the host."""
@@ -37,10 +37,6 @@ def in_batches(params: Sequence[Tensor], rows: list[int]) -> list[list[int]]:
             size = params[row].numel()
         batches[-1].append(row)
     return batches
-
-
-def number_slot(param: Tensor) -> Slot:
-    return Slot(widest_float(param.device), ())
 
 
 def number_slots(param: Tensor, names: Iterable[str]) -> dict[str, Slot]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._engine import COUNTER, FLOATS, NARROW, same_order
+from .._engine import COUNTER, FLOATS, NARROW, same_order, widest_float
 from .sharding import is_sharded, local, placed_like
 
 
@@ -21,6 +21,10 @@ class Slot(NamedTuple):
     fill: float = 0.0
     in_rules: bool = False
     """Whether rules can read this 0-d slot, as a number of the whole tensor."""
+
+
+def number_slot(param: Tensor) -> Slot:
+    return Slot(widest_float(param.device), ())
 
 
 def state_dtype(weights: torch.dtype, *, compact: bool, like_torch: bool) -> torch.dtype:

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._engine import COUNTER, NARROW, choose, on_host, widest_float
 from .ledger import Ledger, saved_numbers
 from .options import COMMON, Check, Group
-from .state import Slot, complete, state_dtype
+from .state import Slot, complete, number_slot, state_dtype
 
 _CPU = torch.device("cpu")
 
@@ -61,8 +61,7 @@ class Stateful(torch.optim.Optimizer):
             device = param.device if fused else _CPU
             wide = seeds or not self._like_torch or torch.get_default_dtype() == torch.float64
             slots[COUNTER] = Slot(widest_float(device) if wide else torch.float32, (), device)
-        number = Slot(widest_float(param.device), ())
-        return slots | dict.fromkeys((*self._shared_start, *self._group_start), number)
+        return slots | dict.fromkeys((*self._shared_start, *self._group_start), number_slot(param))
 
     def _is_compact(self, param: Tensor) -> bool:
         """Whether a parameter's state takes half the bytes."""

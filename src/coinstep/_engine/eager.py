@@ -55,8 +55,8 @@ class TorchLane(Lane):
         gated, totals = isinstance(gate, Tensor), []
         lists = takes_lists(program) and not gated
         limit = self._limit if on_host(self.device) else LIST_SLAB if lists else SLAB
+        read = {value.detail for value in program.values if value.op == "number"}
         for step, rows in self._by_step(columns, gate, count) if gated or gate else ():
-            read = {value.detail for value in program.values if value.op == "number"}
             known = {} if step is None else {self.counter: step}
             by_row = out is not None or bool(read - known.keys())
             if by_row and not lists and out is None:

@@ -20,8 +20,8 @@ from .._base import Batch, Group, Slot
 from .._base.matrices import Matrices, matrices_of, real_dtype
 from .._base.options import AT_LEAST_ONE, DECAY, POSITIVE, check_fields, optional, whole
 from .._base.sharding import is_sharded
-from .._base.state import StackedState
-from .._engine import TINY, Table, widest_float
+from .._base.state import StackedState, number_slot
+from .._engine import TINY, Table
 from .adam import newest_weight, normalize
 from .direction import NAMES, Buffers, Preconditioner
 from .eigenbasis import block_shape
@@ -93,7 +93,7 @@ class Soap:
         slots = {
             "row_variance": Slot(dtype, (depth, rows, 1), fill=1.0),
             "column_variance": Slot(dtype, (depth, 1, columns), fill=1.0),
-            "update_mean_square": Slot(widest_float(param.device), ()),
+            "update_mean_square": number_slot(param),
         }
         if not self.is_factored(shape):
             slots["rotated_mean_square"] = Slot(dtype, shape)

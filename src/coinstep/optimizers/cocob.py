@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from .._base import Batch, FreeOptimizer, Group, ParamsT, Slot, guard, squares, unless_zero
-from .._base.buckets import number_slot
 from .._base.free import NO_MOMENTUM, PEAK_LR
 from .._base.options import NON_NEGATIVE, POSITIVE, optional
 from .._base.sharding import largest_magnitude
+from .._base.state import number_slot
 from .._engine import TINY, Scalar, move
 from ..step_sizes.first_guess import FirstGuess, look_at_param
 from ._gradient import gradient
