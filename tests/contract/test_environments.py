@@ -131,3 +131,31 @@ NO_PRIVATE_NAMES = """
 
 def test_it_trains_alike_when_torch_has_dropped_its_private_names():
     finish(python(NO_PRIVATE_NAMES))
+
+
+WHOLE_TABLE = """
+    import os, sys, torch
+    sys.modules.update(dict.fromkeys(sys.argv[1:]))
+    from problem import descend, distance, weights
+    from table import TABLE
+
+    def learn(optimizers):
+        return all(distance(descend(each, 5)) < distance(weights()) for each in optimizers)
+
+    torch.set_num_threads(1)
+    optimizers = [row(weights()) for row in TABLE]
+    assert learn(optimizers)
+    if not os.fork():
+        os._exit(not learn(optimizers))
+    print(os.wait()[1])
+"""
+
+
+def test_every_optimizer_trains_and_forks_with_no_compiler_no_numba_or_a_damaged_cache(tmp_path):
+    env = {"COINSTEP_CACHE_DIR": str(tmp_path), "PATH": "", "CC": "/none"}
+    assert outcome(python(WHOLE_TABLE, "numba", "triton", **env)) == ("0", 1)
+    assert outcome(python(WHOLE_TABLE, **env)) == ("0", 0)
+    for path in tmp_path.glob("*/__pycache__/*.nbc"):
+        data = path.read_bytes()
+        path.write_bytes(data[:600] + bytes(900) + data[1500:])
+    assert outcome(python(WHOLE_TABLE, **env)) == ("0", 1)
