@@ -44,12 +44,11 @@ $(GPU_PARTS): export COINSTEP_TEST_DEVICE := cuda
 gpu: $(GPU_PARTS)
 
 gpu-contract:
-	$(GPU_TEST) tests/contract
+	$(GPU_TEST) tests/base/contract
 
 gpu-kernels:
-	$(GPU_TEST) tests/device tests/auto/test_auto_reference.py tests/test_accelerator.py \
-		tests/test_backward.py tests/test_properties.py tests/test_references.py \
-		tests/test_torch_parity.py
+	$(GPU_TEST) tests/engine tests/base/test_backward.py tests/optimizers/test_auto_reference.py \
+		tests/optimizers/test_references.py tests/optimizers/test_torch_parity.py
 
 gpu-steps:
 	$(GPU_TABLE) steps $(PYTHON) benchmarks/step/speed.py --device cuda --shapes many large \

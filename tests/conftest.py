@@ -13,7 +13,7 @@ from problem import FUSED
 from coinstep._engine import scalars
 
 # Looking for doctests would import it, and so give every test an accelerator.
-collect_ignore = ["stand_in.py"]
+collect_ignore = ["support"]
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)

@@ -124,11 +124,15 @@ _TENTH = {name: getattr(_GUESS, name) / 10 for name in ("share", "vector", "loos
 ABLATIONS = {
     "whitening": (variant(matrices=Adam()), "autoencoder", "poisson"),
     "Newton–Schulz steps": (
-        variant(matrices=Soap(ns_steps=0)),
+        variant(matrices=Soap(ns_from=())),
         "mlp",
         "transformer",
         "burgers",
         "gan_ring",
+    ),
+    "fewer of them on narrow matrices": (
+        variant(matrices=Soap(ns_from=(24, 24, 24))),
+        *("gan_ring", "long_run", "unscaled"),
     ),
     "a variance for each weight": (
         variant(matrices=Soap(factored_from=0)),

@@ -4,14 +4,14 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Real
 from types import SimpleNamespace
 from typing import Any, Literal, overload
 
 import numpy as np
 import torch
 
-from ._base.options import Range, check_fields
+from ._base.options import NON_NEGATIVE, POSITIVE, Range, check_fields, one_of, optional, whole
 
 __all__ = ["CosineDecay", "LinearDecay", "Scheduler"]
 
@@ -69,28 +69,21 @@ class CosineDecay:
     warmup_start: float | None = None
 
     def __post_init__(self) -> None:
-        length = "a finite number, 0 or more", lambda x: 0 <= x < math.inf
-        fraction = "a number in [0, 1]", lambda x: 0 <= x <= 1
-        self._require("decay_steps", *length)
-        self._require("warmup_steps", *length)
-        self._require("floor", *fraction)
-        self._require("peak_decay", *fraction)
-        self._require("growth", "a finite number above 0", lambda x: 0 < x < math.inf)
-        if self.warmup_steps == 0:
-            self._require("decay_steps", "above 0 when there is no warm-up", lambda x: x > 0)
-        if self.warmup_start is not None:
-            self._require("warmup_start", *fraction)
-        if self.restarts is not None:
-            self._require("restarts", "None or a whole number, 0 or more", _is_count)
-        if self.after not in ("hold", "oscillate"):
-            raise ValueError(f"after must be 'hold' or 'oscillate', got {self.after!r}")
-
-    def _require(self, name: str, expected: str, holds: Callable[[Any], bool]) -> None:
-        value = getattr(self, name)
-        if not (isinstance(value, Real) and holds(value)):
-            raise ValueError(f"{name} must be {expected}, got {value!r}")
+        fraction = Range("[", 0, 1, "]")
+        check_fields(
+            self,
+            decay_steps=NON_NEGATIVE if self.warmup_steps else POSITIVE,
+            floor=fraction,
+            warmup_steps=NON_NEGATIVE,
+            restarts=optional(whole(0)),
+            growth=POSITIVE,
+            peak_decay=fraction,
+            after=one_of("hold", "oscillate"),
+            warmup_start=optional(fraction),
+        )
         # NumPy's scalars would set the precision of the maths, and cannot be saved as JSON.
-        object.__setattr__(self, name, int(value) if isinstance(value, Integral) else float(value))
+        for name, value in vars(self).items():
+            object.__setattr__(self, name, value.item() if hasattr(value, "item") else value)
 
     @overload
     def __call__(self, step: float) -> float: ...
@@ -149,10 +142,6 @@ class CosineDecay:
         oscillates = self.after == "oscillate" and self.restarts is not None
         progress = (time - begins) / self.growth**cycle
         return cycle, ops.clip(progress, 0.0, math.inf if oscillates else 1.0)
-
-
-def _is_count(value: Any) -> bool:
-    return isinstance(value, Integral) and int(value) >= 0
 
 
 @dataclass(frozen=True)
@@ -214,8 +203,7 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
             raise TypeError(f"optimizer must be a torch optimizer, got {type(optimizer).__name__}")
         if not callable(curve):
             raise TypeError(f"curve must be a function of the step, got {curve!r}")
-        if not (last_epoch == -1 or _is_count(last_epoch)):
-            raise ValueError(f"last_epoch must be a whole number, -1 or more, got {last_epoch!r}")
+        whole(-1)("last_epoch", last_epoch)
         self.curve = curve
         # Groups share a tensor `lr` with the defaults, so scheduling overwrites the default too.
         default = optimizer.defaults.get("lr")
@@ -260,10 +248,9 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
             )
         step = state_dict["last_epoch"]
         # SequentialLR parks the schedulers whose turn has not come at -1.
-        if not (step == -1 or _is_count(step)):
-            raise ValueError(f"the saved last_epoch must be a whole number, got {step!r}")
+        whole(-1)("the saved last_epoch", step)
         self.base_lrs = [float(peak) for peak in state_dict["base_lrs"]]
-        self.last_epoch = step
+        self.last_epoch = int(step)
         if step >= 0:
             self._set_rates()
 

@@ -1,18 +1,21 @@
 """Knows torch.optim and its callers, and no algorithm."""
 
-from .batch import Batch
+from .bucket import ParamBucket
 from .free import FreeOptimizer, squares
+from .hooks import Spec
 from .optimizer import Optimizer, ParamsT
 from .options import Group, unless_zero
-from .state import Slot
+from .state import Entries, Slot
 
 __all__ = [
-    "Batch",
+    "Entries",
     "FreeOptimizer",
     "Group",
     "Optimizer",
+    "ParamBucket",
     "ParamsT",
     "Slot",
+    "Spec",
     "squares",
     "unless_zero",
 ]

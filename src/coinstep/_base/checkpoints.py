@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from .._engine import COUNTER
+from .hooks import OptimizerHooks
 from .options import Group
 from .state import Slot, check_shapes, converted
-from .stateful import Stateful
 
 FORMAT_KEY, FORMAT = "coinstep_format", 2
 
@@ -22,7 +22,7 @@ _LATER_OPTIONS = {
 
 
 def read(
-    optimizer: Stateful, saved: dict[str, Any]
+    optimizer: OptimizerHooks, saved: dict[str, Any]
 ) -> tuple[list[Group], dict[Tensor, dict[str, Any]]]:
     """The saved groups, and a copy of the saved state that fits this optimizer's weights."""
     version = saved.get(FORMAT_KEY, FORMAT)
@@ -50,11 +50,9 @@ def read(
             for param, key in zip(current["params"], group["params"], strict=True)
         ]
         entries = [(param, entry) for param, entry in entries if entry]
-        optimizer._adopt(group, entries)
+        optimizer._migrate(group, entries)
         missing = (
-            optimizer.defaults.keys()
-            - group.keys()
-            - {*_LATER_OPTIONS, *optimizer._optional_options}
+            optimizer.defaults.keys() - group.keys() - {*_LATER_OPTIONS, *optimizer._spec.optional}
         )
         if missing:
             raise _foreign(optimizer, f"its groups lack the options {sorted(missing)}")
@@ -94,13 +92,12 @@ def keep_tensor_options(old: list[Group], new: list[Group]) -> None:
 
 
 def _read_entry(
-    optimizer: Stateful, group: Group, param: Tensor, entry: dict[str, Any]
+    optimizer: OptimizerHooks, group: Group, param: Tensor, entry: dict[str, Any]
 ) -> dict[str, Any]:
-    optimizer._migrate(group, param, entry)
     slots = optimizer._slots(group, param)
     # A wrapper may have kept its own keys there, even before the first step.
     begun = entry.keys() & {COUNTER, *slots}
-    if begun and (missing := slots.keys() - entry.keys() - {COUNTER, *optimizer._optional_state}):
+    if begun and (missing := slots.keys() - entry.keys() - {COUNTER, *optimizer._spec.optional}):
         raise _foreign(optimizer, f"its state lacks {sorted(missing)}")
     check_shapes(entry, param, slots)
     return {
@@ -118,5 +115,5 @@ def _kept(name: str, value: Any, param: Tensor) -> Any:
     return value.detach().to(value.device if name == COUNTER else param.device, copy=True)
 
 
-def _foreign(optimizer: Stateful, evidence: str) -> ValueError:
+def _foreign(optimizer: OptimizerHooks, evidence: str) -> ValueError:
     return ValueError(f"this checkpoint is not from {type(optimizer).__name__}: {evidence}")

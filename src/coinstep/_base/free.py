@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Mapping
 from functools import reduce
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from .._engine import TINY, Scalar, move
+from .._engine import Rule, Scalar, move
+from .._engine.scalars import TensorOps
 from . import guard
-from .batch import Batch
-from .migrations import name_shared_numbers
+from .bucket import ParamBucket
+from .hooks import Spec
 from .optimizer import Optimizer
-from .options import Group
 from .sharding import add_over, is_flat_shard, local
 
-PEAK_LR = {"peak_lr": 0.0}
-"""The number that an optimizer needs in its ledger to take only the ratios of `lr`."""
 NO_MOMENTUM = {"momentum": 0.0}
 """By default, `OneCycleLR` and `CyclicLR` refuse an optimizer with no momentum for them to set."""
 
@@ -30,13 +27,10 @@ def squares(ops: Any, x: Any) -> tuple[Any]:
 
 
 class FreeOptimizer(Optimizer):
-    """`lr` only multiplies the step, and the model's ledger holds the guard's numbers."""
+    """`lr` only multiplies the step, and the model's shared numbers include the guard's."""
 
     needs_learning_rate = False
-    _steps_in_backward = False
-    _shared_start: ClassVar[Mapping[str, float]] = guard.START
-    _format_1_numbers: ClassVar[tuple[str, ...]] = ()
-    """What followed the guard's numbers in format 1's vector."""
+    _spec: ClassVar = Spec(scalars=guard.START, needs_all_gradients=True)
 
     _warned: frozenset[str] = frozenset()
     _loaded = 0.0, 0.0
@@ -45,54 +39,63 @@ class FreeOptimizer(Optimizer):
     @property
     def skipped_steps(self) -> int:
         """How many steps were skipped for a gradient that was not finite."""
-        return int(self._saved_numbers().skipped)
+        return int(self._saved_scalars().skipped)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        numbers = self._saved_numbers()
+        numbers = self._saved_scalars()
         self._loaded = numbers.skipped, numbers.spikes
 
-    def _migrate(self, group: Group, param: Tensor, state: dict[str, Any]) -> None:
-        name_shared_numbers(state, self._format_1_numbers, self._shared_start)
+    def _highest_lr(self, *, now: bool = False) -> Scalar:
+        """The highest rate of any group, or one that a scheduler has named ahead of a warm-up.
 
-    def _relative_rates(self, ops: Any, shared: Any, device: torch.device) -> dict[int, Scalar]:
-        """Each group's `lr` over the peak, by the group's id. It notes the peak in `shared`.
-
-        The peak is the highest rate so far, or one that a scheduler has named ahead of a warm-up.
+        With `now`, only the present rates count.
         """
-        groups = self.param_groups
+        groups, keys = self.param_groups, ("lr",) if now else ("lr", "initial_lr", "max_lr")
         # DeepSpeed shows us one group at a time.
-        known = groups if groups is self._all_groups else [*groups, *self._all_groups]
-        rates = [g[key] for g in known for key in ("lr", "initial_lr", "max_lr") if key in g]
-        rates = [move(rate, device) if isinstance(rate, Tensor) else rate for rate in rates]
-        shared.peak_lr = ops.maximum(reduce(ops.maximum, rates), shared.peak_lr)
-        return {id(g): move(g["lr"], device) / (shared.peak_lr + TINY) for g in groups}
+        groups = groups if now or groups is self._all_groups else [*groups, *self._all_groups]
+        rates = [group[key] for group in groups for key in keys if key in group]
+        if not any(isinstance(rate, Tensor) for rate in rates):
+            return max(rates)
+        device = self._params()[0].device
+        return reduce(TensorOps.maximum, [move(rate, device) for rate in rates])
 
-    def _total(self, batches: list[Batch], sums: list[list[Scalar]]) -> list[Scalar]:
-        """Adds up each term over the batches, on the ledger's device."""
-        if len(sums) == 1 and not isinstance(sums[0][0], Tensor):
-            totals = sums[0]
-        else:
-            device = self._ledger().device
-            totals = [sum(move(part, device) for part in term) for term in zip(*sums, strict=True)]
-        first = batches[0]
-        flat = is_flat_shard(first.params[0]) or first.group.get("fsdp_in_use")
-        if flat and not any(batch.peers for batch in batches):
-            return add_over([torch.distributed.group.WORLD], totals, self._ledger().device)
+    def _add(self, sums: list[list[Scalar]]) -> list[Scalar]:
+        """Adds up each term of some passes."""
+        totals = sums[0]
+        for more in sums[1:]:
+            device = self._scalars().device
+            totals = [move(a, device) + move(b, device) for a, b in zip(totals, more, strict=True)]
         return totals
 
-    def _judge(self, ops: Any, shared: Any, squared_norm: Scalar) -> guard.Verdict:
-        """Apply the guard to this step's gradients. The caller passes `shared` on to `_close`."""
-        norm = ops.sqrt(squared_norm)
-        verdict = guard.judge(ops, shared, norm)
-        guard.record(ops, shared, norm, verdict)
-        return verdict
+    def _total(self, buckets: list[ParamBucket], sums: list[list[Scalar]]) -> list[Scalar]:
+        """The same, also over the ranks that hold flat shards of the model."""
+        first, totals = buckets[0], self._add(sums)
+        flat = is_flat_shard(first.params[0]) or first.group.get("fsdp_in_use")
+        if flat and not any(bucket.shard_groups for bucket in buckets):
+            return add_over([torch.distributed.group.WORLD], totals, first.device)
+        return totals
 
-    def _close(self, shared: Any) -> Any:
-        """Write the ledger, and tell the user what the guard has met. Returns `recent()`."""
-        ledger = self._ledger()
-        ledger.write(shared)
-        seen = ledger.recent() if isinstance(shared.taken, Tensor) else shared
+    def _judge(
+        self,
+        buckets: list[ParamBucket],
+        rule: Rule = guard.judge,
+        outputs: tuple[str, ...] = (),
+        /,
+        **options: Scalar,
+    ) -> Any:
+        """Run the guard, or a rule that calls it, on the shared numbers, and tell the buckets.
+
+        Pass the result to `_report` once the weights are updated.
+        """
+        shared = self._scalars().update(rule, guard.OUTPUTS + outputs, **options)
+        for bucket in buckets:
+            bucket.accepted, bucket.seed = shared.accepted, shared.seed
+        return shared
+
+    def _report(self, shared: Any) -> Any:
+        """Tell the user what the guard has met, and return the shared numbers as floats."""
+        seen = self._scalars().recent() if isinstance(shared.taken, Tensor) else shared
         if seen.skipped_in_a_row >= guard.PATIENCE:
             raise FloatingPointError(
                 f"{type(self).__name__} has skipped {seen.skipped_in_a_row:.0f} steps in a row, so "

@@ -8,10 +8,10 @@ and raises the limit, so that large gradients which keep coming soon count in fu
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._engine import TINY, Scalar
-from .ledger import commit
+from .shared import commit
 
 SPIKE = 300.0
 """A gradient is a spike if its norm is this many times the recent ones,"""
@@ -30,43 +30,43 @@ START = {
     **dict.fromkeys(("peak", "recent", "taken", "skipped", "skipped_in_a_row", "spikes"), 0.0),
     "boost": 1.0,
 }
+"""`peak` is the largest norm after clipping. Only the second gradient can show that the first was
+a spike; to a scale-free rule, multiplying all later ones by `boost` is as good as clipping it."""
+PEAK_LR = {"peak_lr": 0.0}
+"""What an optimizer also keeps if it takes only the ratios of `lr`."""
+OUTPUTS = ("accepted", "clip", "gain", "eps_scale", "seed")
 
 
-class Verdict(NamedTuple):
-    accepted: Scalar
-    """False for gradients that are not finite, or all zero."""
-    clip: Scalar
-    """The factor for the gradients, at most 1."""
-    peak: Scalar
-    """The largest norm after clipping, this one included."""
-    boost: Scalar
-    """Only the second gradient can show that the first was a spike. To a scale-free rule,
-    multiplying all later gradients by this is the same as having clipped the first."""
+def judge(
+    ops: Any, x: Any, *, squared_norm: Scalar, highest_lr: Scalar = None, record: bool = True
+) -> None:
+    """The rule for the numbers of `START`. It also sets:
 
-    def eps_scale(self, ops: Any) -> Scalar:
-        """1 in ordinary training. It keeps a loss that is scaled far down learning the same."""
-        return self.boost * ops.where(self.peak < ORDINARY_NORM, self.peak, 1.0)
+    - `accepted`: 0 for gradients that are not finite, or all zero; else 1.
+    - `clip`: the factor, at most 1, that limits a spike. `gain` is that times `boost`.
+    - `eps_scale`: 1 in ordinary training. It keeps a loss that is scaled down learning the same.
+    - `seed`: the step's number, for stochastic rounding.
 
-
-def judge(ops: Any, shared: Any, norm: Scalar) -> Verdict:
-    """What to do with gradients of this norm, given the numbers of `START`."""
+    Without `record`, the gradient is only a part of the step's, and leaves no trace.
+    """
+    norm = ops.sqrt(squared_norm)
     accepted = (norm > 0) & (norm < math.inf)
-    most = HEADROOM * shared.recent * RELENT**shared.spikes
-    limit = ops.maximum(ops.maximum(SPIKE * shared.recent, HEADROOM * shared.peak), most)
-    spike = accepted & (shared.peak > 0) & (norm > limit)
+    most = HEADROOM * x.recent * RELENT**x.spikes
+    limit = ops.maximum(ops.maximum(SPIKE * x.recent, HEADROOM * x.peak), most)
+    spike = accepted & (x.peak > 0) & (norm > limit)
     kept = ops.where(spike, most, ops.where(accepted, norm, 0.0))
-    first_was_one = accepted & (shared.taken == 1) & (norm * SPIKE < shared.peak)
-    peak = ops.where(first_was_one, HEADROOM * norm, ops.maximum(shared.peak, kept))
-    boost = ops.where(first_was_one, shared.peak / (peak + TINY), shared.boost)
-    return Verdict(accepted, ops.where(spike, most / (norm + TINY), 1.0), peak, boost)
+    first_was_one = accepted & (x.taken > 0) & (x.taken < 2) & (norm * SPIKE < x.peak)
+    peak = ops.where(first_was_one, HEADROOM * norm, ops.maximum(x.peak, kept))
+    boost = ops.where(first_was_one, x.peak / (peak + TINY), x.boost)
 
-
-def record(ops: Any, shared: Any, norm: Scalar, verdict: Verdict) -> None:
-    """Note a step in `shared`."""
-    spike = (verdict.clip < 1) | (verdict.boost > shared.boost)
-    shared.spikes = ops.where(spike, shared.spikes + 1, shared.spikes)
-    recent = ops.minimum(ops.maximum(MEMORY * shared.recent, verdict.clip * norm), verdict.peak)
-    commit(ops, shared, verdict.accepted, recent=recent, taken=shared.taken + 1)
-    shared.peak, shared.boost = verdict.peak, verdict.boost
-    shared.skipped = ops.where(norm < math.inf, shared.skipped, shared.skipped + 1)
-    shared.skipped_in_a_row = ops.where(norm < math.inf, 0.0, shared.skipped_in_a_row + 1)
+    x.accepted, x.seed = ops.where(accepted, 1.0, 0.0), x.taken + 1
+    x.clip = ops.where(spike, most / (norm + TINY), 1.0)
+    x.gain, x.eps_scale = x.clip * boost, boost * ops.where(peak < ORDINARY_NORM, peak, 1.0)
+    if highest_lr is not None:
+        x.peak_lr = ops.maximum(x.peak_lr, highest_lr)
+    if record:
+        x.spikes = ops.where(spike | first_was_one, x.spikes + 1, x.spikes)
+        recent = ops.minimum(ops.maximum(MEMORY * x.recent, kept), peak)
+        commit(ops, x, accepted, recent=recent, taken=x.taken + 1, peak=peak, boost=boost)
+        x.skipped = ops.where(norm < math.inf, x.skipped, x.skipped + 1)
+        x.skipped_in_a_row = ops.where(norm < math.inf, 0.0, x.skipped_in_a_row + 1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -11,13 +11,17 @@ from torch import Tensor
 
 from .._engine import on_host
 from .options import Group
-from .sharding import is_sharded, local, placed_like, stack_whole, whole
+from .sharding import is_sharded, local, placed_like, share_work, stack_whole, whole
 
 LONGEST_KERNEL = 15
 """Three dimensions are a convolution's, not a stack's, if either of the last two is this short."""
 HUGE_ON_CPU, HUGE = 1 << 22, 1 << 25
 """From this many weights, products work in place, on a sixteenth of as many at a time."""
 TILE = 512
+LARGE = 1 << 16
+"""From this many weights, a tensor's memory matters more than the calls that it takes."""
+BUCKET_ON_CPU, BUCKET = 1 << 21, 1 << 24
+"""The most weights in a bucket of several tensors, which bounds the temporaries."""
 
 
 class Matrices(NamedTuple):
@@ -45,6 +49,30 @@ def as_matrices(param: Tensor, group: Group) -> Matrices | None:
 
 def is_matrix(param: Tensor) -> bool:
     return param.ndim >= 2 and param.numel() >= 2
+
+
+def is_large(param: Tensor) -> bool:
+    return param.numel() >= LARGE
+
+
+def partition(
+    params: Sequence[Tensor], rows: list[int], kind: Callable[[Tensor], Hashable], ranks: int = 1
+) -> list[list[int]]:
+    """`rows` in buckets of one kind and a bounded size, with equal shapes side by side.
+
+    The bound is for each of the `ranks` that will share a bucket's products.
+    """
+    limit = ranks * (BUCKET_ON_CPU if on_host(params[rows[0]].device) else BUCKET)
+    buckets: list[list[int]] = []
+    latest: dict[Hashable, tuple[list[int], int]] = {}
+    for row in sorted(rows, key=lambda row: params[row].shape):
+        bucket, size = latest.get(key := kind(params[row]), ([], 0))
+        if not bucket or size + params[row].numel() > limit:
+            bucket, size = [], 0
+            buckets.append(bucket)
+        bucket.append(row)
+        latest[key] = bucket, size + params[row].numel()
+    return buckets
 
 
 def whole_real(param: Tensor) -> Tensor:
@@ -110,6 +138,7 @@ class MatrixBuffers:
 
     Rules see each as a list of `parts`, laid out and sharded like the `weights`. Products see
     `matrices`. Where the two can't be the same memory, `gather` and `scatter` copy between them.
+    By default they have the dtype in which products are fastest.
     """
 
     def __init__(
@@ -118,9 +147,10 @@ class MatrixBuffers:
         params: Sequence[Tensor],
         weights: Sequence[Tensor],
         shape: Matrices,
-        dtype: torch.dtype,
+        dtype: torch.dtype | None = None,
     ) -> None:
         self._param, first = params[0], weights[0]
+        dtype = dtype or product_dtype(first.device)
         sizes = count, len(params), *self._param.shape, *first.shape[self._param.ndim :]
         self._wholes = torch.empty(sizes, dtype=dtype, device=first.device)
         self.matrices = self._wholes.view(count, -1, shape.rows, shape.columns).unbind()
@@ -139,3 +169,9 @@ class MatrixBuffers:
         if self._apart:
             for source, part in zip(self._wholes[number], self.parts[number], strict=True):
                 part.copy_(local(placed_like(source, self._param)))
+
+    def apply(self, function: Callable[[Tensor], Tensor]) -> None:
+        """Put the first buffer's matrices through a `function` of stacks. The ranks share that."""
+        self.gather()
+        self.matrices[0].copy_(share_work(function, self.matrices[0], self._param))
+        self.scatter(0)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .state import Slot, check_shapes, complete
+from .state import Entries, Slot, check_shapes, complete
 
 SHARED, GROUP = "shared", "group"
 """Format 1 held the model's numbers and a group's as vectors, under these keys."""
@@ -30,13 +30,12 @@ def name_numbers(state: dict[str, Any], key: str, names: tuple[str, ...]) -> boo
     return True
 
 
-def name_shared_numbers(
-    state: dict[str, Any], names: tuple[str, ...], start: Mapping[str, float]
-) -> None:
+def name_shared_numbers(entries: Entries, start: Mapping[str, float], *names: str) -> None:
     """`names` followed the guard's in format 1, where the peak of `lr` was always 1."""
-    if name_numbers(state, SHARED, (*_GUARD_1, *names)):
-        for name, number in start.items():
-            state.setdefault(name, float(state["taken"] > 0) if name == "peak_lr" else number)
+    for _, state in entries:
+        if name_numbers(state, SHARED, (*_GUARD_1, *names)):
+            for name, number in start.items():
+                state.setdefault(name, float(state["taken"] > 0) if name == "peak_lr" else number)
 
 
 def auto_from_format_1(param: Tensor, state: dict[str, Any], slots: dict[str, Slot]) -> None:

@@ -11,76 +11,33 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from torch.utils.hooks import RemovableHandle
 
-from .._engine import Scalar, move, private, requested
+from .._engine import private, requested
 from . import checkpoints
 from .backward import BackwardStepping
-from .batch import Batch
+from .hooks import OptimizerHooks
 from .options import Group
 from .plan import Planner
-from .sharding import is_flat_shard
-from .stateful import Stateful
 
 __all__ = ["Optimizer", "ParamsT"]
 
 
-class Optimizer(Stateful):
+class Optimizer(OptimizerHooks):
     """A subclass names its state in `_buffers`, and runs its rules in `_update`."""
 
     needs_learning_rate: ClassVar[bool] = True
     """False for the optimizers that find their own step size."""
 
-    _steps_in_backward: ClassVar[bool] = True
-    """Whether a parameter can be updated before the other gradients exist."""
-
     def __init__(
-        self, params: ParamsT, defaults: dict[str, Any], compact: bool, executor: str | None
+        self,
+        params: ParamsT,
+        defaults: dict[str, Any],
+        compact: bool = False,
+        executor: str | None = None,
     ) -> None:
         self.compact, self.executor = bool(compact), requested(executor)
-        self._forget()
+        self._reset_caches()
         self._check_group(defaults)
         super().__init__(params, defaults)
-
-    # What a subclass defines, besides the hooks of `Stateful`.
-
-    def _update(self, batches: list[Batch]) -> None:
-        raise NotImplementedError
-
-    def _settle(self) -> None:
-        """Runs once at the end of a step, however many calls of `_update` the step took."""
-
-    def _forget(self) -> None:
-        """Drop what was derived from the state, which has been replaced."""
-        self._planner = Planner()
-        self._ledgers = {}
-
-    # What a subclass can call.
-
-    @staticmethod
-    def _playing(batches: list[Batch]) -> list[Batch]:
-        """A group at lr=0 can't move, so it must not learn from standing still either."""
-        return [batch for batch in batches if isinstance(batch.lr, Tensor) or batch.lr > 0]
-
-    @staticmethod
-    def _gate(batch: Batch, sound: Scalar = True) -> Scalar:
-        """`sound`, for the batch's passes: also closed if its rate is a tensor that holds zero."""
-        sound = move(sound, batch.device)
-        return sound * (batch.lr > 0) if isinstance(batch.lr, Tensor) else sound
-
-    def _is_flattened(self) -> bool:
-        """Whether FSDP1 or DeepSpeed has turned the model's matrices into flat shards."""
-        params = [param for group in self.param_groups for param in group["params"]]
-        shards = [param for param in params if is_flat_shard(param)]
-        return (self._had_matrices or bool(shards)) and all(p.ndim < 2 for p in shards or params)
-
-    def _require_matrices(self) -> None:
-        if self._is_flattened():
-            raise RuntimeError(
-                f"{type(self).__name__} works on whole matrices, and these weights have been "
-                "flattened, as DeepSpeed's ZeRO and FSDP1 do. Shard with FSDP2 (fully_shard), or "
-                "use an elementwise optimizer such as coinstep.Prodigy or coinstep.AdamW"
-            )
-
-    # What callers use.
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, and return what `closure` returned."""
@@ -92,7 +49,7 @@ class Optimizer(Stateful):
             self._backward.finish()
         with torch.set_grad_enabled(False):
             self._apply([(group, group["params"]) for group in self.param_groups])
-            self._settle()
+            self._finish_step()
         return loss
 
     @staticmethod
@@ -126,7 +83,7 @@ class Optimizer(Stateful):
         >>> weight.tolist(), weight.grad
         ([0.75, 0.75], None)
         """
-        if not self._steps_in_backward:
+        if self._spec.needs_all_gradients:
             raise RuntimeError(
                 f"{type(self).__name__} can't step during the backward pass: "
                 "it needs all the gradients before any weight moves"
@@ -134,7 +91,7 @@ class Optimizer(Stateful):
         if self._backward is None:
             self._backward = BackwardStepping(
                 lambda index, param: self._apply([(self.param_groups[index], [param])]),
-                self._settle,
+                self._finish_step,
                 lambda: delattr(self, "_backward"),
             )
             for index, group in enumerate(self.param_groups):
@@ -145,7 +102,7 @@ class Optimizer(Stateful):
         if isinstance(param_group, dict):
             group = {**self.defaults, **param_group}
             self._check_group(group)
-            for name in self._model_wide if self.param_groups else ():
+            for name in self._spec.model_wide if self.param_groups else ():
                 if group[name] != (first := self.param_groups[0][name]):
                     raise ValueError(
                         f"{name} must be the same in all groups; got {first!r} and {group[name]!r}"
@@ -196,23 +153,26 @@ class Optimizer(Stateful):
         defaults = dict(state.get("defaults") or self.defaults)
         super().__setstate__(state)
         self.defaults, self._all_groups = defaults, self.param_groups
-        self._forget()
+        self._reset_caches()
 
     # What the rest of the base uses.
 
     _backward: BackwardStepping | None = None
-    _had_matrices = False
     _all_groups: list[Group]
 
+    def _reset_caches(self) -> None:
+        super()._reset_caches()
+        self._planner = Planner()
+
     def _apply(self, work: Sequence[tuple[Group, Sequence[Tensor]]]) -> None:
-        if batches := self._planner.open(self, work):
+        if buckets := self._planner.open(self, work):
             try:
                 # A caller's autocast must not choose the precision of the optimizer's own products.
                 with private.no_autocast():
-                    self._update(batches)
+                    self._update(buckets)
             finally:
-                for batch in batches:
-                    batch.close()
+                for bucket in buckets:
+                    bucket.close()
 
     def _group_of(self, param: Tensor) -> Group:
         for group in self.param_groups:

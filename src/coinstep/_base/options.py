@@ -46,10 +46,13 @@ def optional(check: Check) -> Check:
     return lambda name, value: None if value is None else check(name, value)
 
 
-def several(count: int, check: Check) -> Check:
+def several(count: int | None, check: Check) -> Check:
+    """With no `count`, a tuple of any length."""
+
     def check_each(name: str, values: Any) -> None:
-        if not hasattr(values, "__len__") or len(values) != count:
-            raise ValueError(f"{name} must be {count} numbers; got {values!r}")
+        fits = hasattr(values, "__len__") and len(values) == count
+        if not (fits if count else isinstance(values, tuple)):
+            raise ValueError(f"{name} must be {count or 'a tuple of'} numbers; got {values!r}")
         for i, value in enumerate(values):
             check(f"{name}[{i}]", value)
 

@@ -1,4 +1,4 @@
-"""Sorts parameters into batches, and reuses the sorting for as long as nothing has changed."""
+"""Sorts parameters into buckets, and reuses the sorting for as long as nothing has changed."""
 
 from __future__ import annotations
 
@@ -11,25 +11,25 @@ import torch
 from torch import Tensor
 
 from .._engine import COUNTER
-from .batch import Batch
+from .bucket import ParamBucket
+from .hooks import OptimizerHooks
 from .options import Group
 from .sharding import is_flat_shard, process_groups
-from .sparse import SparseBatch
+from .sparse import SparseBucket
 from .state import check_shapes, check_trainable
-from .stateful import Stateful
 
 _grad = attrgetter("grad")
 
 
 class _Entry(NamedTuple):
-    batch: Batch
+    bucket: ParamBucket
     rows: list[int] | None
     """Where its members lie among the parameters. None if it has them all, in order."""
     buffers: tuple[str, ...]
 
 
 class _Plan:
-    """The batches of some parameters of one group.
+    """The buckets of some parameters of one group.
 
     It covers all that have had a gradient, so that it outlasts the steps which some sit out.
     """
@@ -39,7 +39,7 @@ class _Plan:
         self.params, self.members, self.entries = list(params), members, entries
         token = object()
         for entry in entries:
-            entry.batch.plan = token
+            entry.bucket.plan = token
         self._places = {
             row: (number, place)
             for number, entry in enumerate(entries)
@@ -47,9 +47,9 @@ class _Plan:
         }
 
     def open(
-        self, owner: Stateful, group: Group, grads: list[Any], present: list[int] | None
-    ) -> list[Batch] | None:
-        """The batches of the `present` rows, or of all. None if the plan no longer fits."""
+        self, owner: OptimizerHooks, group: Group, grads: list[Any], present: list[int] | None
+    ) -> list[ParamBucket] | None:
+        """The buckets of the `present` rows, or of all. None if the plan no longer fits."""
         if present == self.members or (present is None and len(grads) == len(self.members)):
             chosen: Any = [(entry, None) for entry in self.entries]
         else:
@@ -59,15 +59,15 @@ class _Plan:
                     return None
                 places[found[0]].append(found[1])
             chosen = [(self.entries[n], sorted(places[n])) for n in sorted(places)]
-        for (batch, rows, buffers), active in chosen:
-            if owner._buffers(group, batch.members[0]) != buffers:
+        for (bucket, rows, buffers), active in chosen:
+            if owner._buffers(group, bucket.members[0]) != buffers:
                 return None
-            if isinstance(batch, SparseBatch):
-                batch.rows_only = owner._ignores_zeros(group)
+            if isinstance(bucket, SparseBucket):
+                bucket.rows_only = owner._ignores_zeros(group)
             own = grads if rows is None else [grads[row] for row in rows]
-            if not batch.open(group, own, owner.state, active):
+            if not bucket.open(group, own, owner.state, active):
                 return None
-        return [entry.batch for entry, _ in chosen]
+        return [entry.bucket for entry, _ in chosen]
 
 
 class Planner:
@@ -76,9 +76,11 @@ class Planner:
         self._rows = 0
         self._sparse: set[int] = set()
 
-    def open(self, owner: Stateful, work: Sequence[tuple[Group, Sequence[Tensor]]]) -> list[Batch]:
-        """Batches of the parameters in `work` that have gradients. Raises before any write."""
-        opened: list[list[Batch]] = []
+    def open(
+        self, owner: OptimizerHooks, work: Sequence[tuple[Group, Sequence[Tensor]]]
+    ) -> list[ParamBucket]:
+        """Buckets of the parameters in `work` that have gradients. Raises before any write."""
+        opened: list[list[ParamBucket]] = []
         stale = []
         for group, params in work:
             # Rounding can leave a scheduler's last rate a hair below zero.
@@ -98,15 +100,15 @@ class Planner:
                 stale.append((opened[-1], group, params, grads, present, members))
         for _, group, params, _, _, members in stale:
             _check(owner, group, [params[row] for row in members])
-        for batches, group, params, grads, present, members in stale:
+        for buckets, group, params, grads, present, members in stale:
             plan = _Plan(params, members, self._sort(owner, group, params, grads, members))
-            batches += plan.open(owner, group, grads, present) or []
+            buckets += plan.open(owner, group, grads, present) or []
             self._remember(owner, plan)
-        return [batch for batches in opened for batch in batches]
+        return [bucket for buckets in opened for bucket in buckets]
 
     def _sort(
         self,
-        owner: Stateful,
+        owner: OptimizerHooks,
         group: Group,
         params: Sequence[Tensor],
         grads: list[Any],
@@ -124,25 +126,24 @@ class Planner:
                 (self._sparse.discard if dense else self._sparse.add)(id(param))
             numbers = tuple((key, slot) for key, slot in slots.items() if slot.in_rules)
             alike = (param.device, param.dtype, type(param), process_groups(param))
-            kind = owner._kind(group, param)
-            kinds[keys, numbers, fresh, id(param) in self._sparse, alike, kind].append(row)
+            kinds[keys, numbers, fresh, id(param) in self._sparse, alike].append(row)
         entries = []
         for (keys, numbers, fresh, sparse, *_), rows in kinds.items():
-            for some in owner._split(group, params, rows):
-                batch = (SparseBatch if sparse else Batch)(
+            for some in owner._partition(group, params, rows):
+                bucket = (SparseBucket if sparse else ParamBucket)(
                     [params[row] for row in some],
                     keys,
                     dict(numbers),
                     owner.executor,
                     fresh=fresh,
-                    keeps_idle=owner._keeps_idle,
+                    keeps_idle=owner._spec.keeps_idle,
                 )
                 in_order = some == list(range(len(params)))
                 buffers = owner._buffers(group, params[some[0]])
-                entries.append(_Entry(batch, None if in_order else some, buffers))
+                entries.append(_Entry(bucket, None if in_order else some, buffers))
         return entries
 
-    def _remember(self, owner: Stateful, plan: _Plan) -> None:
+    def _remember(self, owner: OptimizerHooks, plan: _Plan) -> None:
         key = tuple(map(id, plan.params))
         self._rows += 0 if key in self._plans else len(key)
         # Callers that keep replacing parameters must not pile up plans.
@@ -150,7 +151,7 @@ class Planner:
         if self._rows > 3 * known + 8:
             self._plans, self._rows = {}, len(key)
         self._plans[key] = plan
-        if any(entry.batch.fresh for entry in plan.entries):
+        if any(entry.bucket.fresh for entry in plan.entries):
             # It has served its one step, and only its members are of use to the next plan.
             self._plans[key] = _Plan(plan.params, plan.members, [])
 
@@ -162,22 +163,36 @@ def _gradient_of_shard(param: Tensor) -> Tensor | None:
 
 
 def _members(
-    owner: Stateful, group: Group, params: Sequence[Tensor], grads: list[Any], old: _Plan | None
+    owner: OptimizerHooks,
+    group: Group,
+    params: Sequence[Tensor],
+    grads: list[Any],
+    old: _Plan | None,
 ) -> list[int]:
     """Idle parameters join by their state where they count, so that a resumed run plans alike."""
     before = set(old.members if old else ())
 
     def stays(row: int) -> bool:
         state, buffers = owner.state.get(params[row], ()), owner._buffers(group, params[row])
-        return (owner._keeps_idle or row in before) and all(key in state for key in buffers)
+        return (owner._spec.keeps_idle or row in before) and all(key in state for key in buffers)
 
     return [row for row, grad in enumerate(grads) if grad is not None or stays(row)]
 
 
-def _check(owner: Stateful, group: Group, params: Sequence[Tensor]) -> None:
-    owner._check_params()
+def _check(owner: OptimizerHooks, group: Group, params: Sequence[Tensor]) -> None:
+    if owner._is_flattened():
+        if owner._spec.needs_matrices:
+            raise RuntimeError(
+                f"{type(owner).__name__} works on whole matrices, and these weights have been "
+                "flattened, as DeepSpeed's ZeRO and FSDP1 do. Shard with FSDP2 (fully_shard), or "
+                "use an elementwise optimizer such as coinstep.Prodigy or coinstep.AdamW"
+            )
+        # DeepSpeed replaces the parameters, and unused state for the old ones could not be saved.
+        for param in owner.state.keys() - set(owner._params()):
+            if not owner.state[param].get(COUNTER, 1):
+                del owner.state[param]
+    # ZeroRedundancyOptimizer loads state without calling load_state_dict.
+    owner._migrate(group, [(p, state) for p in group["params"] if (state := owner.state.get(p))])
     for param in params:
         check_trainable(param)
-        # ZeroRedundancyOptimizer loads state without calling load_state_dict.
-        owner._migrate(group, param, owner.state.get(param, {}))
         check_shapes(owner.state.get(param, {}), param, owner._slots(group, param))

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._engine import COUNTER, Rule, Scalar, Table
-from .batch import Batch
-from .sharding import is_sharded
+from .._engine import SEED, Rule, Scalar, Table
+from .bucket import ParamBucket
+from .sharding import is_sharded, local
 from .state import Slot
 
 
@@ -27,15 +27,20 @@ def sample_slot(param: Tensor, full: Slot, stride: int) -> Slot:
 
 
 class Sample:
-    """Every `stride`-th weight and gradient of a batch as they are now, and the state `keys`."""
+    """Every `stride`-th weight and gradient of a bucket as they are now, and the state `keys`."""
 
-    def __init__(self, batch: Batch, stride: int, *keys: str) -> None:
-        keys += (COUNTER,) if COUNTER in batch.keys else ()
+    def __init__(self, bucket: ParamBucket, stride: int, *keys: str) -> None:
         columns = {
-            name: [every(stride, x) for x in batch.column(name)] for name in ("weight", "grad")
+            name: [every(stride, x) for x in bucket.column(name)] for name in ("weight", "grad")
         }
-        columns |= {key: [state[key] for state in batch.states] for key in keys}
-        self._table = Table(columns, batch.executor)
+        columns |= {key: [state[key] for state in bucket.states] for key in keys}
+        self._bucket, self._table = bucket, Table(columns, bucket.executor)
 
     def run(self, rule: Rule, /, *, gate: Scalar = True, **options: Any) -> list[Scalar]:
-        return self._table.run(rule, options, gate)
+        return self._table.run(rule, options | {SEED: self._bucket.seed}, gate)
+
+
+def note_start(start: Tensor, param: Tensor, stride: int, *, unless: Tensor) -> None:
+    """Copy the weights, or every `stride`-th, to `start`, if `unless` is all zero."""
+    weights = every(stride, param) if stride > 1 else local(param)
+    local(start).copy_(torch.where(local(unless).any(), local(start), weights))

@@ -111,28 +111,19 @@ def largest_magnitude(param: Tensor) -> Tensor:
     return largest
 
 
-def map_whole(
-    function: Callable[[list[Tensor]], Sequence[Tensor]],
-    parts: Sequence[Tensor],
-    params: Sequence[Tensor],
-) -> list[Tensor]:
-    """Apply `function` to whole tensors, given and returning this rank's `parts` of them.
+def workers(param: Tensor) -> int:
+    """How many ranks `share_work` has for tensors that are sharded as `param` is."""
+    return next(map(dist.get_world_size, process_groups(param)), 1)
 
-    `function` maps a list of tensors to a list of the same shapes and dtypes. The `params` are
-    sharded alike, or not at all. The ranks take one tensor each in turn, so none does all the work
-    or holds the whole model.
-    """
-    groups = process_groups(params[0])
-    if not groups:
-        return list(function(list(parts)))
-    group, results = groups[0], []
-    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
-    for first in range(0, len(parts), ranks):
-        turn = list(zip(parts[first : first + ranks], params[first : first + ranks], strict=True))
-        wholes = [whole(from_local(part, param)).contiguous() for part, param in turn]
-        if rank < len(turn):
-            wholes[rank] = function([wholes[rank]])[0].contiguous()
-        for owner, (result, (_, param)) in enumerate(zip(wholes, turn, strict=True)):
-            dist.broadcast(result, group=group, group_src=owner)
-            results.append(local(placed_like(result, param)))
-    return results
+
+def share_work(function: Callable[[Tensor], Tensor], stack: Tensor, param: Tensor) -> Tensor:
+    """`function(stack)`, of which each rank computes some layers. It takes one collective."""
+    if not (groups := process_groups(param)):
+        return function(stack)
+    height = -(-len(stack) // workers(param))
+    results = stack.new_zeros(workers(param), height, *stack.shape[1:])
+    mine = torch.zeros_like(results[0])
+    if len(layers := stack[height * dist.get_rank(groups[0]) :][:height]):
+        mine[: len(layers)] = function(layers)
+    dist.all_gather(list(results), mine, group=groups[0])
+    return results.flatten(0, 1)[: len(stack)]

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from .._engine import COUNTER
-from .batch import Batch
+from .bucket import ParamBucket
 
 
-class SparseBatch(Batch):
+class SparseBucket(ParamBucket):
     """Runs the dense rule on just the rows that a sparse gradient names.
 
     That is the whole update only if a zero gradient changes nothing. Where momentum or decay

@@ -11,6 +11,9 @@ from torch import Tensor
 from .._engine import COUNTER, FLOATS, NARROW, same_order, widest_float
 from .sharding import is_sharded, local, placed_like
 
+Entries = list[tuple[Tensor, dict[str, Any]]]
+"""Parameters, each with its state."""
+
 
 class Slot(NamedTuple):
     """One state tensor. With no `shape` it mirrors the parameter: shape, strides and sharding."""
@@ -25,6 +28,26 @@ class Slot(NamedTuple):
 
 def number_slot(param: Tensor) -> Slot:
     return Slot(widest_float(param.device), ())
+
+
+def wide_slot(param: Tensor) -> Slot:
+    """A number for each weight, in at least 32 bits."""
+    return Slot(torch.promote_types(param.dtype, torch.float32))
+
+
+def compact_slot(param: Tensor) -> Slot:
+    return Slot(state_dtype(param.dtype, compact=True, like_torch=False))
+
+
+def widened_real(tensor: Tensor) -> Tensor:
+    """A state tensor's real numbers, in at least 32 bits."""
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return real.to(wide_slot(real).dtype)
+
+
+def beside(param: Tensor, value: Tensor) -> Tensor:
+    """State that can be used with `param` outside a step, even if the model has been moved."""
+    return value.to(param.device)
 
 
 def state_dtype(weights: torch.dtype, *, compact: bool, like_torch: bool) -> torch.dtype:

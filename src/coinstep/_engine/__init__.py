@@ -11,17 +11,17 @@ from .scalars import (
     capturing,
     move,
     on_host,
-    ops_for,
     unpack,
     widest_float,
 )
 from .table import FLOATS, Table, same_order
-from .trace import COUNTER, Rule
+from .trace import COUNTER, SEED, Rule
 
 __all__ = [
     "COUNTER",
     "FLOATS",
     "NARROW",
+    "SEED",
     "TINY",
     "Choice",
     "FloatOps",
@@ -34,7 +34,6 @@ __all__ = [
     "executors",
     "move",
     "on_host",
-    "ops_for",
     "private",
     "requested",
     "same_order",

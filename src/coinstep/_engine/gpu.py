@@ -65,6 +65,9 @@ _SPELLINGS = {
     **INFIX,
     "literal": 'tl.full((), float("{detail!r}"), tl.float64)',
     "literal:bits": "tl.full((), {detail}, tl.int32)",
+    # Triton's interpreter takes a broadcast mask for a float, and then refuses `&` and `|`.
+    "and:mask": "tl.where({0}, 1, 0) + tl.where({1}, 1, 0) > 1",
+    "or:mask": "tl.where({0}, 1, 0) + tl.where({1}, 1, 0) > 0",
     "option": "option{detail}",
     "number": "tl.load(column{detail}, mask=active, other=1).to(tl.float64)",
     "index": "i.to(tl.int32)",
@@ -190,7 +193,7 @@ class TritonLane(RawLane):
             if fault := disagreement(TritonLane._launch, self, program, numbers, gate):
                 faults.append(fault)
                 warnings.warn(f"coinstep's steps are slower than usual: {fault}", stacklevel=2)
-            _checked.update([variant] if torch.is_tensor(gate) or gate else [])
+            _checked.add(variant)
         run = self._fallback.run if faults else self._launch
         return run(program, columns, numbers, gate, count, out)
 

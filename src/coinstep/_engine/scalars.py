@@ -1,7 +1,4 @@
-"""Arithmetic on single numbers: floats on the CPU, 0-d tensors on an accelerator.
-
-Code written against `ops_for(...)` is quick on the CPU and never waits for an accelerator.
-"""
+"""Arithmetic on single numbers: floats on the CPU, 0-d tensors on an accelerator."""
 
 from __future__ import annotations
 
@@ -68,10 +65,6 @@ def on_host(device: torch.device) -> bool:
 def capturing(device: torch.device) -> bool:
     """Whether work on `device` is being recorded in a CUDA graph."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
-def ops_for(device: torch.device) -> Any:
-    return FloatOps if on_host(device) else TensorOps
 
 
 @cache

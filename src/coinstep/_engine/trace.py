@@ -10,7 +10,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -24,12 +24,16 @@ Flags = tuple[tuple[str, bool | None], ...]
 
 COUNTER = "step"
 """The column of step counts, which are 0-d tensors."""
+SEED = "seed"
+"""An option that the rule doesn't see. In place of a step count, it seeds stochastic rounding."""
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
     """What a rule computes, for one layout and one choice of flags."""
 
+    rule: Rule
+    """With its flags bound."""
     layout: Layout
     options: tuple[str, ...]
     dtype: torch.dtype
@@ -62,23 +66,29 @@ def trace(
     for name, load in loads.items():
         setattr(element, name, load)
     numbers = {name: Value("option", uniform=True, detail=i) for i, name in enumerate(options)}
-    terms = tuple(rule(TracedOps, element, **dict(flags), **numbers) or ())
+    noise = numbers.pop(SEED, loads.get(COUNTER))
+    rule = partial(rule, **{name: flag for name, flag in flags if name != SEED})
+    terms = tuple(rule(TracedOps, element, **numbers) or ())
 
     changed = {name: getattr(element, name) for name in loads}
     changed = {name: value for name, value in changed.items() if value is not loads[name]}
-    read = _in_order([*changed.values(), *terms])
+    read = _in_order([value for value in (*changed.values(), *terms) if isinstance(value, Value)])
     stores = {}
     for name, value in changed.items():
         column = loads[name].detail
         # A column that is read and written accumulates, so its rounding must have no bias.
-        seed = loads.get(COUNTER) if loads[name] in read else None
+        seed = noise if loads[name] in read else None
+        if not isinstance(value, Value) or value.uniform:
+            # Only a value that varies by element can be stored.
+            value = apply("where", apply("isnan", loads[name]), value, value)
         # The product gives a bare copy a value of its own, which no other store can overwrite.
         value = apply("mul", value, 1.0) if value.op == "load" else value
         stores[column] = round_to(layout[column][1], value, seed)
 
     wide = any(dtype == torch.float64 for name, dtype in layout[:width] if name != COUNTER)
     values = tuple(_in_order([*stores.values(), *terms]))
-    return Program(layout, options, torch.float64 if wide else torch.float32, values, stores, terms)
+    dtype = torch.float64 if wide else torch.float32
+    return Program(rule, layout, options, dtype, values, stores, terms)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

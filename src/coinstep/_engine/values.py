@@ -34,7 +34,8 @@ class Value:
     __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
     __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
     __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
-    __pow__, __neg__ = _operator("pow"), _operator("neg")
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", reflected=True)
+    __neg__ = _operator("neg")
     __lt__, __le__, __gt__, __ge__ = map(_operator, ("lt", "le", "gt", "ge"))
     __and__, __or__, __xor__, __rshift__ = map(_operator, ("and", "or", "xor", "shift"))
 
@@ -55,8 +56,6 @@ def apply(op: str, *operands: Any) -> Value:
     args = [x if isinstance(x, Value) else _literal(x, bits) for x in operands]
     uniform = all(arg.uniform for arg in args)
     if not uniform:
-        if op == "pow":
-            raise TypeError("a rule can raise only options and the step count to a power")
         if op in ("maximum", "minimum") and args[1].uniform:
             args.reverse()
         # Left in float64, a uniform value would widen every element that it meets.

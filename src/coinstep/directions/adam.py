@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from .._base import Batch, Group, Slot
 from .._base.options import DECAY, check_fields
 from .._engine import TINY
-from .direction import Buffers, Preconditioner
+from .direction import Direction
 
 
 def newest_weight(ops: Any, count: Any, beta: Any) -> Any:
@@ -20,40 +15,26 @@ def newest_weight(ops: Any, count: Any, beta: Any) -> Any:
     return ops.maximum(2 / (ops.maximum(count, 1.0) + 1), 1 - beta)
 
 
-def normalize(ops: Any, x: Any, *, beta2: Any, floor: Any) -> None:
+def normalize(ops: Any, x: Any, grad: Any, momentum: Any, beta2: Any, floor: Any = 0.0) -> Any:
     weight = x.moving * newest_weight(ops, x.count, beta2)
-    x.mean_square = ops.lerp(x.mean_square, x.signal * x.signal, weight)
-    x.update = x.update / ops.sqrt(x.mean_square + (floor * x.grad_mean_square + TINY))
+    x.mean_square = ops.lerp(x.mean_square, grad * grad, weight)
+    return momentum / ops.sqrt(x.mean_square + (floor + TINY))
 
 
 @dataclass(frozen=True)
-class Adam:
+class Adam(Direction):
     """Divides each weight's momentum by the root mean square of its gradients.
 
     Args:
         beta2: what is left of the mean square after a step.
     """
 
+    state = ("mean_square",)
+
     beta2: float = 0.997
 
     def __post_init__(self) -> None:
         check_fields(self, beta2=DECAY)
 
-    def slots(self, group: Group, param: Tensor) -> dict[str, Slot]:
-        return {"mean_square": Slot(torch.promote_types(param.dtype, torch.float32))}
-
-    def bind(self, batch: Batch, numbers: Mapping[str, Tensor], ages: list[int]) -> Preconditioner:
-        return _Elementwise(self, batch, numbers)
-
-
-class _Elementwise(Preconditioner):
-    def __init__(self, settings: Adam, batch: Batch, numbers: Mapping[str, Tensor]) -> None:
-        super().__init__(batch, numbers)
-        self._options: dict[str, Any] = {
-            "beta2": settings.beta2,
-            "floor": 0.0,
-            "per_tensor": numbers,
-        }
-
-    def precondition(self, buffers: Buffers) -> None:
-        self.batch.run(normalize, extra=buffers, **self._options)
+    def transform(self, ops: Any, x: Any, grad: Any, momentum: Any) -> Any:
+        return normalize(ops, x, grad, momentum, self.beta2)

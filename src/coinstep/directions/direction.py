@@ -3,56 +3,55 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Any, ClassVar, Protocol
 
-import torch
 from torch import Tensor
 
-from .._base import Batch, Group, Slot
-from .._base.buckets import is_large
-from .._base.matrices import real_dtype
+from .._base import Group, ParamBucket, Slot
+from .._base.state import wide_slot
 
 Buffers = Mapping[str, Sequence[Tensor]]
-"""Columns, each shaped like the batch's weights."""
-NAMES = ("signal", "update")
+"""Columns, each shaped like the bucket's weights."""
 
 
-class Preconditioner:
-    """A direction at work on one batch of parameters.
-
-    `numbers` holds vectors with an entry for each parameter: `moving` is 0 if it sits this step
-    out, `count` is the number of its step, and `grad_mean_square` the running mean square of its
-    `signal`. The update is multiplied by `scale`, which is 1 unless the preconditioner sets it.
-    """
-
-    def __init__(self, batch: Batch, numbers: Mapping[str, Tensor]) -> None:
-        self.batch, self.numbers = batch, numbers
-        self._kept: Buffers | None = None
+class Preconditioner(Protocol):
+    """A direction's work on whole tensors, for one bucket."""
 
     def buffers(self) -> Buffers:
         """Room for the gradient, as `signal`, and the momentum, as `update`."""
-        if self._kept is not None:
-            return self._kept
-        weights, first = self.batch.column("weight"), self.batch.params[0]
-        buffers = {
-            name: [torch.empty_like(w, dtype=real_dtype(first)) for w in weights] for name in NAMES
-        }
-        self._kept = None if is_large(first) else buffers
-        return buffers
 
-    def precondition(self, buffers: Buffers) -> None:
-        """Turn `update` into the direction, in place."""
-        raise NotImplementedError
+    def precondition(self) -> None:
+        """Turn `update` into the direction, in place. It may set each tensor's number `scale`."""
 
     def dissolve(self) -> None:
-        """Runs when the batch is no longer in use."""
+        """Runs when the bucket is no longer in use."""
 
 
-class Direction(Protocol):
-    """A frozen set of settings."""
+class Direction:
+    """Subclass it as a frozen dataclass. An elementwise direction defines `transform` alone."""
+
+    state: ClassVar[tuple[str, ...]] = ()
+    """The state keys that hold a number for each weight. They start at 0."""
+
+    def transform(self, ops: Any, x: Any, grad: Any, momentum: Any) -> Any:
+        """A rule that returns a weight's update, whose size should be about 1/4 under noise.
+
+        `grad` is clipped, and in units of the tensor's first gradients. `x.count` is the number of
+        the tensor's step. `x.moving` is 1, or 0 if the tensor sits this step out: the state must
+        then stay as it is.
+        """
+        return momentum
 
     def slots(self, group: Group, param: Tensor) -> dict[str, Slot]:
         """The state that it keeps for a parameter."""
+        return dict.fromkeys(self.state, wide_slot(param))
 
-    def bind(self, batch: Batch, numbers: Mapping[str, Tensor], ages: list[int]) -> Preconditioner:
-        """`ages` are the steps that each parameter has been in, known without asking the device."""
+    def bind(
+        self, bucket: ParamBucket, numbers: Mapping[str, Tensor], ages: list[int]
+    ) -> Preconditioner | None:
+        """The work that follows `transform`, if there is any.
+
+        `numbers` holds `count`, `moving` and the like, as vectors with an entry for each tensor.
+        `ages` are the steps that each has been in, known without asking the device.
+        """
+        return None

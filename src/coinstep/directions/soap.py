@@ -16,20 +16,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base import Batch, Group, Slot
+from .._base import Group, ParamBucket, Slot
 from .._base.matrices import Matrices, matrices_of, real_dtype
-from .._base.options import AT_LEAST_ONE, DECAY, POSITIVE, check_fields, optional, whole
+from .._base.options import AT_LEAST_ONE, DECAY, POSITIVE, check_fields, optional, several, whole
 from .._base.sharding import is_sharded
 from .._base.state import StackedState, number_slot
 from .._engine import TINY, Table
 from .adam import newest_weight, normalize
-from .direction import NAMES, Buffers, Preconditioner
+from .direction import Buffers, Direction, Preconditioner
 from .eigenbasis import block_shape
-from .soap_stack import SIDES, SoapStack
+from .soap_stack import NAMES, SIDES, SoapStack
 
 
 @dataclass(frozen=True)
-class Soap:
+class Soap(Direction):
     """For a matrix with gradient G and momentum M, and P and Q the eigenvectors of L and R::
 
         L ← average of G R⁻¹ Gᵀ        R ← average of Gᵀ L⁻¹ G        V ← average of (PᵀGQ)²
@@ -42,10 +42,9 @@ class Soap:
         smallest_block: a side is not rotated if its blocks would have to be smaller.
         longest_rotated: the longer side of a matrix is not rotated past this length, if it is
             also over `longest_aspect` times the shorter. It is then likely a table's.
-        ns_steps: how many Newton–Schulz steps flatten the spectrum, which blocks and stale bases
-            leave uneven.
-        ns_from: they are taken if the shorter side is at least this long,
-        ns_longest: and, in a table, the longer side is at most this long.
+        ns_from: a matrix takes one Newton–Schulz step for each of these lengths that its shorter
+            side reaches. The steps flatten the spectrum, which is the more uneven the wider it is.
+        ns_longest: a table whose longer side is past this length takes none.
         factored_from: from this many weights, V is kept as a row's factor times a column's.
         refreshes: by step t, each basis has been refreshed about this many times √t.
         column_tolerance: a column whose gradients are over this many times the median column's
@@ -62,8 +61,7 @@ class Soap:
     smallest_block: int = 16
     longest_rotated: int = 512
     longest_aspect: float = 4.0
-    ns_steps: int = 3
-    ns_from: int = 24
+    ns_from: tuple[int, ...] = (24, 64, 128)
     ns_longest: int = 16384
     factored_from: int = 1 << 16
     refreshes: float = 2.0
@@ -80,7 +78,7 @@ class Soap:
             factor_beta=DECAY,
             block_size=whole(1),
             smallest_block=whole(1),
-            ns_steps=whole(0, 100),
+            ns_from=several(None, whole(1)),
             column_tolerance=optional(AT_LEAST_ONE),
             largest_burst=AT_LEAST_ONE,
             line_floor=POSITIVE,
@@ -106,8 +104,10 @@ class Soap:
                 slots[f"{name}_covariance"] = slots[f"{name}_basis"] = blocks
         return slots
 
-    def bind(self, batch: Batch, numbers: Mapping[str, Tensor], ages: list[int]) -> Preconditioner:
-        return _Rotated(self, batch, numbers, ages)
+    def bind(
+        self, bucket: ParamBucket, numbers: Mapping[str, Tensor], ages: list[int]
+    ) -> Preconditioner:
+        return _Rotated(self, bucket, numbers, ages)
 
     def is_factored(self, shape: Matrices) -> bool:
         return math.prod(shape) >= self.factored_from
@@ -115,7 +115,7 @@ class Soap:
     def orthogonalizing_steps(self, shape: Matrices) -> int:
         short, long = sorted(shape[1:])
         vocabulary = long > max(self.ns_longest, self.longest_aspect * short)
-        return self.ns_steps if short >= self.ns_from and not vocabulary else 0
+        return 0 if vocabulary else sum(short >= length for length in self.ns_from)
 
     def _longest_block(self, length: int, other: int) -> int:
         """0 for a side that is not rotated. A long side's blocks hold no more than the matrix."""
@@ -126,6 +126,10 @@ class Soap:
         return min(self.block_size, other) if other >= self.smallest_block else 0
 
 
+def normalize_rotated(ops: Any, x: Any, *, beta2: Any, floor: Any) -> None:
+    x.update = normalize(ops, x, x.signal, x.update, beta2, floor * x.grad_mean_square)
+
+
 def rescale(ops: Any, x: Any, *, rms: Any, burst: Any) -> None:
     # The long memory leaves a rare large gradient its weight.
     latest = x.norm * x.norm / x.size
@@ -134,30 +138,31 @@ def rescale(ops: Any, x: Any, *, rms: Any, burst: Any) -> None:
     x.scale = rms / ops.sqrt(ops.maximum(x.update_mean_square, latest / (burst * burst)) + TINY)
 
 
-class _Rotated(Preconditioner):
+class _Rotated:
     def __init__(
-        self, settings: Soap, batch: Batch, numbers: Mapping[str, Tensor], ages: list[int]
+        self, settings: Soap, bucket: ParamBucket, numbers: Mapping[str, Tensor], ages: list[int]
     ) -> None:
-        super().__init__(batch, numbers)
+        self.bucket, self.numbers = bucket, numbers
+        self._kept: Buffers | None = None
         self.settings, self.stacks, first = settings, [], 0
-        shapes = [param.shape for param in batch.params]
+        shapes = [param.shape for param in bucket.params]
         for (_, age), alike in groupby(zip(shapes, ages, strict=True)):
             members = slice(first, first := first + len(list(alike)))
-            self.stacks.append(SoapStack(settings, batch, members, numbers, age))
+            self.stacks.append(SoapStack(settings, bucket, members, numbers, age))
         slot = {"update_mean_square": Slot(numbers["count"].dtype, ())}
-        self.state = StackedState(batch.states, slot, batch.device)
+        self.state = StackedState(bucket.states, slot, bucket.device)
         norms = torch.zeros_like(numbers["count"])
         self._norms = [norms[stack.members] for stack in self.stacks]
         vectors = {"norm": norms, **self.state.tensors}
         vectors |= {name: numbers[name] for name in ("count", "size", "scale")}
-        self._sizes = Table({name: [vector] for name, vector in vectors.items()}, batch.executor)
+        self._sizes = Table({name: [vector] for name, vector in vectors.items()}, bucket.executor)
         self._elementwise: list[Table] = []
 
     def buffers(self) -> Buffers:
         if self._kept is not None:
             return self._kept
         for stack in self.stacks:
-            stack.allocate(self.batch)
+            stack.allocate(self.bucket)
         buffers = {
             name: [part for stack in self.stacks for part in stack.buffers.parts[n]]
             for n, name in enumerate(NAMES)
@@ -172,19 +177,19 @@ class _Rotated(Preconditioner):
             self._kept = buffers
         return buffers
 
-    def precondition(self, buffers: Buffers) -> None:
+    def precondition(self) -> None:
         # Inference mode makes small operations cheaper, but DTensors don't work under it.
-        with nullcontext() if is_sharded(self.batch.params[0]) else torch.inference_mode():
+        with nullcontext() if is_sharded(self.bucket.params[0]) else torch.inference_mode():
             self._precondition()
 
     def _precondition(self) -> None:
         settings = self.settings
         for stack in self.stacks:
-            stack.rotate(bool(self.batch.idle))
+            stack.rotate(bool(self.bucket.idle))
             if stack.mean_square is None:
                 stack.normalize_by_factors()
         for table in self._elementwise:
-            table.run(normalize, {"beta2": settings.beta2, "floor": settings.floor})
+            table.run(normalize_rotated, {"beta2": settings.beta2, "floor": settings.floor})
         for stack, norms in zip(self.stacks, self._norms, strict=True):
             stack.rotate_back(norms)
             stack.refresh()
@@ -208,4 +213,4 @@ class _Rotated(Preconditioner):
         per_tensor = {
             name: self.numbers[name][rows] for name in ("moving", "count", "grad_mean_square")
         }
-        return Table(columns, self.batch.executor, per_tensor)
+        return Table(columns, self.bucket.executor, per_tensor)

@@ -9,35 +9,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base import Batch
+from .._base import ParamBucket
 from .._base.matrices import MatrixBuffers, matrices_of, product_dtype, real_dtype, slab_size
 from .._base.state import StackedState
 from .._engine import TINY
 from .._engine.scalars import TensorOps
 from .adam import newest_weight
-from .direction import NAMES
 from .eigenbasis import Eigenbasis
 from .newton_schulz import COEFFICIENTS, orthogonalize, orthogonalize_in_place
 
+NAMES = ("signal", "update")
 SIDES = {1: "row", 2: "column"}
 
 
 class SoapStack:
-    """The parameters `members` of a batch, of one shape and one age, under `Soap`'s settings."""
+    """The parameters `members` of a bucket, of one shape and one age, under `Soap`'s settings."""
 
     def __init__(
-        self, settings: Any, batch: Batch, members: slice, numbers: Mapping[str, Tensor], age: int
+        self,
+        settings: Any,
+        bucket: ParamBucket,
+        members: slice,
+        numbers: Mapping[str, Tensor],
+        age: int,
     ) -> None:
         self.settings, self.members, self.age = settings, members, age
-        param = batch.params[members][0]
+        param = bucket.params[members][0]
         self.count, self.moving = numbers["count"][members], numbers["moving"][members]
-        self.shape, slots = matrices_of(param, batch.group), settings.slots(batch.group, param)
+        self.shape, slots = matrices_of(param, bucket.group), settings.slots(bucket.group, param)
         del slots["update_mean_square"]
-        self.state = StackedState(batch.states[members], slots, batch.device)
+        self.state = StackedState(bucket.states[members], slots, bucket.device)
         held = {key: tensor.flatten(0, 1) for key, tensor in self.state.tensors.items()}
         self.variances = {side: held[f"{name}_variance"] for side, name in SIDES.items()}
         self.mean_square = held.get("rotated_mean_square")
-        self.slab = slab_size(math.prod(self.shape), batch.device)
+        self.slab = slab_size(math.prod(self.shape), bucket.device)
         self.slab = self.slab if self.mean_square is None else None
         self.bases = {
             side: Eigenbasis(
@@ -49,12 +54,12 @@ class SoapStack:
         for each in self.bases.values() if age == 0 else ():
             each.basis.zero_().diagonal(0, 1, 2).fill_(1)
         narrow = self.mean_square is None and real_dtype(param) == torch.float32
-        self.dtype = torch.bfloat16 if self.slab else product_dtype(batch.device)
+        self.dtype = torch.bfloat16 if self.slab else product_dtype(bucket.device)
         self.dtype = self.dtype if narrow else real_dtype(param)
         self.scales = {side: self._inverse_root(side) for side in SIDES}
 
-    def allocate(self, batch: Batch) -> None:
-        params, weights = batch.params[self.members], batch.column("weight")[self.members]
+    def allocate(self, bucket: ParamBucket) -> None:
+        params, weights = bucket.params[self.members], bucket.column("weight")[self.members]
         self.buffers = MatrixBuffers(len(NAMES), params, weights, self.shape, self.dtype)
         signal, update = self.buffers.matrices
         # Unless it goes by slabs, each product needs an output of its own.

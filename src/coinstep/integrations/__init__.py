@@ -1,4 +1,4 @@
-"""Callbacks for trainers. Each module imports its own trainer, and this one none."""
+"""Keras, and callbacks for trainers. Each module imports its own library, and this one none."""
 
 from .watch import Watch, unwrap
 

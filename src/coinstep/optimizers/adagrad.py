@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor
 
-from .._base import Batch, Group, Optimizer, ParamsT, Slot, unless_zero
+from .._base import Group, Optimizer, ParamBucket, ParamsT, Slot, Spec, unless_zero
 from .._base.options import NON_NEGATIVE
 from ._gradient import gradient
 
@@ -35,8 +35,9 @@ class Adagrad(Optimizer):
     0.75
     """
 
-    _like_torch = True
-    _ranges: ClassVar = {"lr_decay": NON_NEGATIVE, "initial_accumulator_value": NON_NEGATIVE}
+    _spec = Spec(
+        {"lr_decay": NON_NEGATIVE, "initial_accumulator_value": NON_NEGATIVE}, like_torch=True
+    )
 
     def __init__(
         self,
@@ -76,14 +77,6 @@ class Adagrad(Optimizer):
         for state in self.state.values():
             state["sum"].share_memory_()
 
-    def _check_params(self) -> None:
-        # DeepSpeed replaces the parameters, and state for the old ones could not be saved.
-        if self._is_flattened():
-            present = {param for group in self.param_groups for param in group["params"]}
-            for param in self.state.keys() - present:
-                if not self.state[param].get("step"):
-                    del self.state[param]
-
     def _buffers(self, group: Group, param: Tensor) -> tuple[str, ...]:
         return ("step", "sum")
 
@@ -96,12 +89,12 @@ class Adagrad(Optimizer):
     def _ignores_zeros(self, group: Group) -> bool:
         return not group["weight_decay"]
 
-    def _update(self, batches: list[Batch]) -> None:
-        for batch in batches:
-            group = batch.group
-            batch.run(
+    def _update(self, buckets: list[ParamBucket]) -> None:
+        for bucket in buckets:
+            group = bucket.group
+            bucket.run(
                 adagrad,
-                lr=batch.lr,
+                lr=bucket.lr,
                 lr_decay=group["lr_decay"],
                 eps=group["eps"],
                 weight_decay=unless_zero(group["weight_decay"]),

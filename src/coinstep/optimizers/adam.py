@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._base import Batch, Group, Optimizer, ParamsT, unless_zero
+from .._base import Group, Optimizer, ParamBucket, ParamsT, Spec, unless_zero
 from ._gradient import gradient
 
 
@@ -51,8 +51,7 @@ class Adam(Optimizer):
     0.9
     """
 
-    _like_torch = True
-    _optional_state = ("max_exp_avg_sq",)
+    _spec = Spec(like_torch=True, optional=("max_exp_avg_sq",))
 
     def __init__(
         self,
@@ -90,12 +89,12 @@ class Adam(Optimizer):
     def _buffers(self, group: Group, param: Tensor) -> tuple[str, ...]:
         return ("step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 4 if group["amsgrad"] else 3]
 
-    def _update(self, batches: list[Batch]) -> None:
-        for batch in batches:
-            group = batch.group
-            batch.run(
+    def _update(self, buckets: list[ParamBucket]) -> None:
+        for bucket in buckets:
+            group = bucket.group
+            bucket.run(
                 adam,
-                lr=batch.lr,
+                lr=bucket.lr,
                 beta1=group["betas"][0],
                 beta2=group["betas"][1],
                 eps=group["eps"],

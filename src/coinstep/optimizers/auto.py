@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._base import Batch, FreeOptimizer, Group, ParamsT, Slot, guard
-from .._base.buckets import in_batches, is_large, number_slots, require_no_capture
-from .._base.free import PEAK_LR
-from .._base.matrices import is_matrix
+from .._base import Entries, FreeOptimizer, Group, ParamBucket, ParamsT, Slot, Spec, guard
+from .._base.bucket import with_nonzero_lr
+from .._base.matrices import is_large, is_matrix, partition
 from .._base.migrations import auto_from_format_1
 from .._base.options import Range, optional, whole
-from .._engine import TINY, FloatOps, Scalar
-from ..directions import Direction
-from .auto_bucket import NUMBERS, AutoBucket
+from .._base.per_tensor import AGE, activate, number_slots, require_no_capture
+from .._base.state import compact_slot
+from .._engine import FloatOps, Rule, Scalar
+from ..step_sizes.first_guess import weight_stats
+from . import auto_rules as rules
 from .auto_rules import AutoConfig
+from .auto_step import NUMBERS, AutoStep
 
-_STEPS, _CPU = whole(1), torch.device("cpu")
+_STEPS = whole(1)
 TRAINING_WEIGHTS = "training_weights"
 """Where the state holds the weights that train, while the model holds their average."""
 
@@ -63,15 +63,19 @@ class Auto(FreeOptimizer):
     500
     """
 
-    _ranges: ClassVar = {
-        "total_steps": optional(_STEPS),
-        "epochs": optional(Range("(", 0, math.inf, ")")),
-        "max_step_size": optional(Range("(", 0, math.inf, "]")),
-    }
-    _model_wide = ("total_steps",)
-    _optional_options = ("epochs", "betas")
-    _keeps_idle = True
-    _shared_start: ClassVar = {**guard.START, **PEAK_LR, "finish_at": 0.0, "finish_slope": 0.0}
+    _spec = Spec(
+        {
+            "total_steps": optional(_STEPS),
+            "epochs": optional(Range("(", 0, math.inf, ")")),
+            "max_step_size": optional(Range("(", 0, math.inf, "]")),
+        },
+        model_wide=("total_steps",),
+        optional=("epochs", "betas"),
+        scalars={**guard.START, **guard.PEAK_LR, "finish_at": 0.0, "finish_slope": 0.0},
+        needs_all_gradients=True,
+        needs_matrices=True,
+        keeps_idle=True,
+    )
     _averaging: bool
     _may_hold_average: bool
     """True after a load, since a checkpoint may come from inside `averaged()`."""
@@ -121,15 +125,18 @@ class Auto(FreeOptimizer):
         It is 0 before the first step. Each tensor's own S is ``state[param]["step_size"]``.
         """
         sizes = []
-        for group, pace in zip(self.param_groups, self.multipliers(), strict=True):
+        for group, gamma in zip(self.param_groups, self.multipliers(), strict=True):
             found = [(p.numel(), float(s["step_size"])) for p, s in self._stepped(group)]
             total = sum(count * min(size, group["max_step_size"] or size) for count, size in found)
-            sizes.append(pace * total / max(sum(count for count, _ in found), 1))
+            sizes.append(gamma * total / max(sum(count for count, _ in found), 1))
         return sizes
 
     def multipliers(self) -> list[float]:
         """γ for each group's next step: its place on the schedule, from 0 to 1."""
-        return list(self._paces(FloatOps, self._saved_numbers(), _CPU)[0].values())
+        options = {name: None if v is None else float(v) for name, v in self._schedule().items()}
+        saved = self._saved_scalars()
+        per_lr, _ = rules.follow_schedule(FloatOps, saved, self.config.curve, **options)
+        return [per_lr * float(group["lr"]) for group in self.param_groups]
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -180,19 +187,13 @@ class Auto(FreeOptimizer):
         if not any(self.state.values()):
             group = next(group for group in self.param_groups if group["params"])
             self._complete_state(group, group["params"][0])
-        ledger = self._ledger()
-        shared = ledger.read()
-        level = reduce(
-            ledger.ops.maximum, self._paces(ledger.ops, shared, ledger.device)[0].values()
-        )
-        shared.finish_at, shared.finish_slope = shared.taken + steps, level / steps
-        ledger.write(shared)
+        self._scalars().update(rules.finish, steps=steps, level=max(self.multipliers()))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "config": self.config}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.config = getattr(self, "config", AutoConfig())
+        self.config = state.get("config") or getattr(self, "config", AutoConfig())
         super().__setstate__(state)
         for group in self.defaults, *self.param_groups:
             group.setdefault("epochs", None)
@@ -202,103 +203,88 @@ class Auto(FreeOptimizer):
         if group.get("epochs") and group["total_steps"] is None:
             raise ValueError("epochs needs total_steps, to know how many steps an epoch has")
 
-    def _check_params(self) -> None:
-        self._require_matrices()
-
-    def _adopt(self, group: Group, entries: list[tuple[Tensor, dict[str, Any]]]) -> None:
-        """A script that now asks for more steps gets them."""
-        asked = self.param_groups[0]["total_steps"]
-        if asked and asked > (group.get("total_steps", math.inf) or 0):
-            group["total_steps"] = asked
-            for _, entry in entries:
-                if entry.get("finish_at", math.inf) < asked:
-                    entry["finish_at"] = 0.0
-
-    def _direction(self, param: Tensor) -> Direction:
-        return self.config.matrices if is_matrix(param) else self.config.vectors
-
-    def _kind(self, group: Group, param: Tensor) -> Hashable:
-        return is_matrix(param), is_large(param)
-
-    def _split(self, group: Group, params: Sequence[Tensor], rows: list[int]) -> list[list[int]]:
-        return in_batches(params, rows)
-
     def _buffers(self, group: Group, param: Tensor) -> tuple[str, ...]:
         return ("momentum", "start", "average")
 
-    def _is_compact(self, param: Tensor) -> bool:
-        return self.compact or (is_matrix(param) and is_large(param))
-
     def _slots(self, group: Group, param: Tensor) -> dict[str, Slot]:
         slots = super()._slots(group, param)
+        if is_matrix(param) and is_large(param):
+            slots |= dict.fromkeys(self._buffers(group, param), compact_slot(param))
         slots |= number_slots(param, (*NUMBERS, *self.config.step_size.state))
-        return slots | self._direction(param).slots(group, param)
+        return slots | self.config.direction(param).slots(group, param)
 
-    def _migrate(self, group: Group, param: Tensor, state: dict[str, Any]) -> None:
-        if "shared" in state:
-            auto_from_format_1(param, state, self._slots(group, param))
+    def _partition(
+        self, group: Group, params: Sequence[Tensor], rows: list[int]
+    ) -> list[list[int]]:
+        return partition(params, rows, lambda param: (is_matrix(param), is_large(param)))
 
-    def _forget(self) -> None:
-        super()._forget()
-        self._buckets: dict[Hashable, AutoBucket] = {}
+    def _migrate(self, group: Group, entries: Entries) -> None:
+        for param, state in entries:
+            if "shared" in state:
+                auto_from_format_1(param, state, self._slots(group, param))
+        # A script that now asks for more steps gets them.
+        asked = self.param_groups[0]["total_steps"]
+        if asked and asked > (group.get("total_steps", math.inf) or 0):
+            group["total_steps"] = asked
+            for _, state in entries:
+                if state.get("finish_at", math.inf) < asked:
+                    state["finish_at"] = 0.0
+
+    def _reset_caches(self) -> None:
+        super()._reset_caches()
+        self._steps: dict[Hashable, AutoStep] = {}
+        self._open_step: Rule = rules.open_step(self.config)
         self._averaging, self._may_hold_average = False, True
 
-    def _update(self, batches: list[Batch]) -> None:
+    def _update(self, buckets: list[ParamBucket]) -> None:
         if self._averaging:
             raise RuntimeError("the model holds the averaged weights: step outside averaged()")
-        if not (batches := self._playing(batches)):
+        if not (buckets := with_nonzero_lr(buckets)):
             return
-        require_no_capture("Auto", batches)
+        require_no_capture("Auto", buckets)
         if self._may_hold_average:
             self.restore_weights()
-        work, ledger = self._sort(batches), self._ledger()
-        ops, shared = ledger.ops, ledger.read()
-        paces, level = self._paces(ops, shared, ledger.device)
-        # A host's warm-up and cosine spend long at low rates, and the bettors must not sleep there.
-        wakefulness = (level + TINY) ** (self.config.host_trust - 1)
+        steps = activate(self._steps, buckets, lambda some: AutoStep(some, self.state, self.config))
+        (total,) = self._total(buckets, [step.measure(rules.measure) for step in steps])
+        outputs = "gamma_per_lr", "trust"
+        shared = self._judge(
+            buckets, self._open_step, outputs, squared_norm=total, **self._schedule()
+        )
+        self._start_newcomers(buckets, shared.taken)
+        # The host schedules the refreshes, and can't always know of a skip in time. So a skipped
+        # step takes its turn, and moves nothing.
+        for step in steps:
+            step.step(shared)
+        self._check_end(self._report(shared))
+
+    def _schedule(self) -> dict[str, Scalar]:
+        return {
+            "total_steps": self.param_groups[0]["total_steps"],
+            "present_lr": self._highest_lr(now=True),
+            "highest_lr": self._highest_lr(),
+        }
+
+    def _start_newcomers(self, buckets: list[ParamBucket], taken: Scalar) -> None:
+        """Note where the tensors that take their first step start, and guess their step sizes."""
+        new = [
+            (param, state, bucket.group)
+            for bucket in buckets
+            for param, state in bucket.newcomers(AGE, "step_size")
+            if param.numel()
+        ]
+        if not new:
+            return
         first = self.param_groups[0]
-        unplanned = self.config.scheduled_steps if "initial_lr" in first else math.inf
-        left = first["total_steps"] - shared.taken if first["total_steps"] else unplanned
-        (squares,) = self._total(batches, [[bucket.measure(some)] for bucket, some in work.items()])
-        # Each tensor limits its own spikes, so the guard only skips and reports.
-        accepted = self._judge(ops, shared, squares).accepted
-        if isinstance(accepted, Tensor) or accepted:
-            AutoBucket.welcome(list(work), self.config, self.param_groups, ops.maximum(left, 1.0))
-        # The host schedules the refreshes, and on an accelerator it can't know of a skip in time.
-        # So on every device a skipped step takes its turn, and moves nothing.
-        for bucket in work:
-            pace = ops.where(accepted, paces[id(bucket.group)], 0.0)
-            bucket.step(pace, pace * wakefulness, shared.taken)
-        self._check_end(self._close(shared))
-
-    def _sort(self, batches: list[Batch]) -> dict[AutoBucket, list[Batch]]:
-        alike: dict[Hashable, list[Batch]] = defaultdict(list)
-        for batch in batches:
-            alike[id(batch.group), batch.device].append(batch)
-        for key, some in alike.items():
-            if (old := self._buckets.get(key)) is None or not old.is_current(some):
-                if old is not None:
-                    old.dissolve()
-                # Batches of the same plan that are idle in this step may be back in the next.
-                idle = [b for b in old.batches if b.plan is some[0].plan] if old else []
-                members = list(dict.fromkeys([*some, *idle]))
-                directions = [self._direction(batch.members[0]) for batch in members]
-                self._buckets[key] = AutoBucket(members, self.state, self.config, directions)
-        return {self._buckets[key]: some for key, some in alike.items()}
-
-    def _paces(
-        self, ops: Any, shared: Any, device: torch.device
-    ) -> tuple[dict[int, Scalar], Scalar]:
-        """γ for each group's next step, by the group's id, and the level of the host's curve."""
-        rates = self._relative_rates(ops, shared, device)
-        own: Scalar = 1.0
-        if total_steps := self.param_groups[0]["total_steps"]:
-            own = self.config.curve.decay(ops, shared.taken, total_steps)
-        finishing = shared.finish_slope * ops.maximum(shared.finish_at - shared.taken, 1.0)
-        own = ops.where(shared.finish_at > 0, finishing, own)
-        level = reduce(ops.maximum, rates.values())
-        lower = ops.minimum(own / (level + TINY), 1.0)
-        return {key: lower * rate for key, rate in rates.items()}, level
+        left = self.config.scheduled_steps if "initial_lr" in first else math.inf
+        left = first["total_steps"] - (taken - 1) if first["total_steps"] else left
+        stats = [weight_stats(param, group) for param, _, group in new]
+        guesses = self.config.first_guess(stats, not any(map(is_matrix, self._params())), left)
+        for (param, state, _), guess in zip(new, guesses, strict=True):
+            state["start"].copy_(param)
+            # A checkpoint of format 1 brings a step size along, which holds for every weight.
+            unset = state["step_size"] == 0
+            for name, number in guess._asdict().items():
+                state[name].copy_(torch.where(unset | (name == "trained"), number, state[name]))
 
     def _check_end(self, seen: Any) -> None:
         planned = self.param_groups[0]["total_steps"] or math.inf
@@ -310,6 +296,6 @@ class Auto(FreeOptimizer):
             )
 
     def _stepped(self, group: Group) -> list[tuple[Tensor, dict[str, Any]]]:
-        """The group's parameters that have moved, and their states. It waits for the device."""
+        """The group's parameters that have moved, and their states. Not for use in a step."""
         states = ((param, self.state.get(param, {})) for param in group["params"])
         return [(param, state) for param, state in states if state.get("step_size", 0) > 0]

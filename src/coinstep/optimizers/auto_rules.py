@@ -7,6 +7,10 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from torch import Tensor
+
+from .._base import guard
+from .._base.matrices import is_matrix
 from .._base.options import AT_LEAST_ONE, DECAY, POSITIVE, Range, check_fields
 from .._engine import TINY, Rule
 from ..directions import Adam, Direction, Soap
@@ -19,7 +23,7 @@ LEAST_SPIKE = 9
 """Gradient number t is clipped to √max(t, this) times the recent root mean square."""
 MEMORY = 4
 """That root mean square covers the last quarter of the run."""
-LOUD, SURGE_WEIGHT, SURGE = 2.0, 0.25, 0.75
+LARGE, SURGE_WEIGHT, SURGE = 2.0, 0.25, 0.75
 """The task has changed if gradients of over twice that size make up this share of an average that
 gives the newest this weight. That takes five in a row."""
 UNSET = 0.2
@@ -73,6 +77,9 @@ class AutoConfig:
             decay_epochs=POSITIVE,
         )
 
+    def direction(self, param: Tensor) -> Direction:
+        return self.matrices if is_matrix(param) else self.vectors
+
 
 SUMS = ("grad_squares", "displacement_squares", "grad_dot_displacement")
 
@@ -83,8 +90,9 @@ def measure(ops: Any, x: Any) -> tuple[Any, Any, Any]:
 
 
 def limit_gradient(ops: Any, x: Any, moving: Any) -> Any:
-    """Set `gain`, which clips the gradient and puts it in the tensor's unit; return its loudness.
+    """Set `gain`, which clips the gradient and puts it in the tensor's unit.
 
+    Returns its norm over the root mean square of the recent ones.
     A spike counts, but can't drown the averages. Each raises the limit, so that large gradients
     which keep coming soon count in full.
     """
@@ -100,63 +108,120 @@ def limit_gradient(ops: Any, x: Any, moving: Any) -> Any:
     return ops.sqrt(kept / (x.grad_mean_square + TINY))
 
 
-def notice_change(ops: Any, x: Any, loudness: Any, renewed_count: float) -> None:
+def notice_change(ops: Any, x: Any, relative_norm: Any, renewed_count: float) -> None:
     """A lone large gradient is a rare example, but a run of them is a new task."""
-    x.surge = ops.lerp(x.surge, ops.where(loudness > LOUD, 1.0, 0.0), x.moving * SURGE_WEIGHT)
+    x.surge = ops.lerp(x.surge, ops.where(relative_norm > LARGE, 1.0, 0.0), x.moving * SURGE_WEIGHT)
     x.renewed = ops.where((x.surge > SURGE) & (x.count > renewed_count), x.moving, 0.0)
     x.count = ops.where(x.renewed > 0, renewed_count, x.count)
 
 
+def follow_schedule(
+    ops: Any, x: Any, curve: LinearDecay, *, total_steps: Any, present_lr: Any, highest_lr: Any
+) -> tuple[Any, Any]:
+    """γ for each unit of a group's `lr`, and the level of the host's curve, from 0 to 1."""
+    own = 1.0 if total_steps is None else curve.decay(ops, x.taken, total_steps)
+    finishing = x.finish_slope * ops.maximum(x.finish_at - x.taken, 1.0)
+    own = ops.where(x.finish_at > 0, finishing, own)
+    peak = ops.maximum(x.peak_lr, highest_lr) + TINY
+    level = present_lr / peak
+    return ops.minimum(own / (level + TINY), 1.0) / peak, level
+
+
+def finish(ops: Any, x: Any, *, steps: Any, level: Any) -> None:
+    x.finish_at, x.finish_slope = x.taken + steps, level / steps
+
+
 @cache
-def choose_rates(step_size: StepSizeRule, curve: LinearDecay, renewed_count: float) -> Rule:
-    """The rule over each tensor's numbers. It returns the step size's share of its mean."""
+def open_step(config: AutoConfig) -> Rule:
+    """The rule for the model's numbers."""
+
+    def rule(ops: Any, x: Any, *, squared_norm: Any, **schedule: Any) -> None:
+        per_lr, level = follow_schedule(ops, x, config.curve, **schedule)
+        # Each tensor limits its own spikes, so the guard only skips and reports.
+        guard.judge(ops, x, squared_norm=squared_norm, highest_lr=schedule["highest_lr"])
+        x.gamma_per_lr = ops.where(x.accepted > 0, per_lr, 0.0)
+        # A host's warm-up and cosine spend long at low rates, and the bettors must not sleep there.
+        x.trust = (level + TINY) ** (config.host_trust - 1)
+
+    return rule
+
+
+@cache
+def choose_rates(config: AutoConfig) -> Rule:
+    """The rule for each tensor's numbers. It returns the step size's share of its mean."""
 
     def rule(
-        ops: Any, x: Any, *, pace: Any, trust: Any, cap: Any, taken: Any, fading: Any
+        ops: Any,
+        x: Any,
+        *,
+        lr: Any,
+        gamma_per_lr: Any,
+        trust: Any,
+        cap: Any,
+        taken: Any,
+        epochs_per_step: Any,
     ) -> tuple[Any]:
-        # False also for a gradient that is not finite, since `pace` is then 0.
-        moving = pace * x.grad_squares > 0
+        # False also for a gradient that is not finite, since γ is then 0.
+        moving = lr * gamma_per_lr * x.grad_squares > 0
         x.moving = ops.where(moving, 1.0, 0.0)
         x.count, x.last_moved = x.count + x.moving, ops.where(moving, taken, x.last_moved)
-        warmth = x.moving * curve.warm_up(ops, x.count)
-        x.pace = pace * warmth
-        loudness = limit_gradient(ops, x, moving)
-        notice_change(ops, x, loudness, renewed_count)
+        x.gamma = lr * gamma_per_lr * x.moving * config.curve.warm_up(ops, x.count)
+        relative_norm = limit_gradient(ops, x, moving)
+        notice_change(ops, x, relative_norm, config.renewed_count)
         norms = ops.sqrt(x.grad_squares) * ops.sqrt(x.displacement_squares)
         betting = moving & (x.count > 1)
         cosine = ops.where(betting, x.grad_dot_displacement / (norms + TINY), 0.0)
         # Once the data comes round again, the coin rewards memorising it.
-        epochs = fading * x.count
-        weight = ops.where(betting, trust * warmth / (1 + epochs * epochs), 0.0)
-        step_size.update(ops, x, cosine, loudness, weight)
+        epochs = epochs_per_step * x.count
+        weight = ops.where(betting, trust * x.gamma / (1 + epochs * epochs), 0.0)
+        config.step_size.update(ops, x, cosine, relative_norm, weight)
         x.step_size = ops.minimum(x.step_size, cap)
         return (x.step_size * x.share,)
 
     return rule
 
 
-def gather_momentum(ops: Any, x: Any, *, momentum: Any, nesterov: Any) -> None:
-    signal = ops.where(x.moving > 0, x.gain * x.grad, 0.0)
-    newest = x.moving * ops.maximum(1 / ops.maximum(x.count, 1.0), 1 - momentum)
-    x.momentum = ops.lerp(x.momentum, signal, newest)
-    x.signal, x.update = signal, x.moving * ops.lerp(x.momentum, signal, nesterov)
+def _update_of(ops: Any, x: Any, config: AutoConfig, direction: Direction) -> tuple[Any, Any]:
+    """The clipped gradient, and the direction's elementwise work on Nesterov's momentum."""
+    grad = ops.where(x.moving > 0, x.gain * x.grad, 0.0)
+    newest = x.moving * ops.maximum(1 / ops.maximum(x.count, 1.0), 1 - config.momentum)
+    x.momentum = ops.lerp(x.momentum, grad, newest)
+    ahead = x.moving * ops.lerp(x.momentum, grad, config.nesterov)
+    return grad, direction.transform(ops, x, grad, ahead)
 
 
-def descend(ops: Any, x: Any, *, weight_decay: Any, forgetting: Any, memory: Any, cap: Any) -> None:
-    """`cap` is None for matrices, and `forgetting` for vectors."""
-    size = x.step_size * x.scale
-    if cap is not None:
-        own = ops.maximum(
-            ops.abs(x.weight), ops.where(ops.abs(x.start) > 0, ops.abs(x.start), UNSET)
-        )
-        relative = ops.minimum(own * (size / (x.reference + TINY)), cap)
-        size = ops.where(x.reference > 0, relative, size)
-    if weight_decay is not None:
-        x.weight = x.weight * (1 - x.pace * x.step_size * weight_decay)
-    elif forgetting is not None:
-        x.weight = x.weight * (1 - x.pace * (1 - x.trained) * forgetting)
-    # Rotating spreads an update to weights that have had no gradient, and those must stay.
-    x.weight = x.weight - x.pace * size * ops.where(ops.abs(x.momentum) > 0, x.update, 0.0)
-    # As a displacement, the average needs few digits.
-    newest = x.moving * memory / (ops.maximum(x.count, 1.0) + (memory - 1))
-    x.average = ops.lerp(x.average, x.weight - x.start, newest)
+@cache
+def fill_buffers(config: AutoConfig, direction: Direction) -> Rule:
+    """The pass ahead of a direction's work on whole tensors."""
+
+    def rule(ops: Any, x: Any) -> None:
+        x.signal, x.update = _update_of(ops, x, config, direction)
+
+    return rule
+
+
+@cache
+def descend(config: AutoConfig, direction: Direction | None) -> Rule:
+    """The pass that moves the weights: along an elementwise `direction`, or else the buffer."""
+
+    def rule(ops: Any, x: Any, *, weight_decay: Any, epoch_decay: Any, cap: Any) -> None:
+        """`cap` is None for matrices, and `epoch_decay` for vectors."""
+        update = x.update if direction is None else _update_of(ops, x, config, direction)[1]
+        size = x.step_size * x.scale
+        if cap is not None:
+            start = ops.where(ops.abs(x.start) > 0, ops.abs(x.start), UNSET)
+            own = ops.maximum(ops.abs(x.weight), start)
+            relative = ops.minimum(own * (size / (x.reference + TINY)), cap)
+            size = ops.where(x.reference > 0, relative, size)
+        if weight_decay is not None:
+            x.weight = x.weight * (1 - x.gamma * x.step_size * weight_decay)
+        elif epoch_decay is not None:
+            x.weight = x.weight * (1 - x.gamma * (1 - x.trained) * epoch_decay)
+        # Rotating spreads an update to weights that have had no gradient, and those must stay.
+        x.weight = x.weight - x.gamma * size * ops.where(ops.abs(x.momentum) > 0, update, 0.0)
+        # As a displacement, the average needs few digits.
+        memory = config.average_memory
+        newest = x.moving * memory / (ops.maximum(x.count, 1.0) + (memory - 1))
+        x.average = ops.lerp(x.average, x.weight - x.start, newest)
+
+    return rule

@@ -4,18 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._base import Batch, FreeOptimizer, Group, ParamsT, Slot, guard, squares, unless_zero
-from .._base.free import NO_MOMENTUM, PEAK_LR
+from .._base import (
+    Entries,
+    FreeOptimizer,
+    Group,
+    ParamBucket,
+    ParamsT,
+    Slot,
+    Spec,
+    guard,
+    squares,
+    unless_zero,
+)
+from .._base.bucket import with_nonzero_lr
+from .._base.free import NO_MOMENTUM
+from .._base.migrations import name_shared_numbers
 from .._base.options import NON_NEGATIVE, POSITIVE, optional
 from .._base.sharding import largest_magnitude
-from .._base.state import number_slot
-from .._engine import TINY, Scalar, move
-from ..step_sizes.first_guess import FirstGuess, look_at_param
+from .._base.state import number_slot, widened_real
+from .._engine import TINY, Scalar
+from ..step_sizes.first_guess import FirstGuess, weight_stats
 from ._gradient import gradient
 
 STATE = ("largest_gradient", "gradient_sum", "reward", "outcome_sum")
@@ -31,10 +44,20 @@ def bet(ops: Any, x: Any, largest: Any, alpha: Any) -> Any:
 
 
 def cocob(
-    ops: Any, x: Any, *, lr: Any, alpha: Any, eps: Any, weight_decay: Any, gain: Any, reach: Any
+    ops: Any,
+    x: Any,
+    *,
+    lr: Any,
+    peak_lr: Any,
+    alpha: Any,
+    eps: Any,
+    eps_scale: Any,
+    weight_decay: Any,
+    gain: Any,
+    reach: Any,
 ) -> None:
     grad = gain * gradient(x, weight_decay)
-    largest = ops.maximum(x.largest_gradient, eps)
+    largest = ops.maximum(x.largest_gradient, eps * eps_scale + TINY)
     old_bet = bet(ops, x, largest, alpha)
     # No weight is farther from its start than this. A larger bet was never really placed, as
     # when the weight is clamped from outside, and its winnings would compound for ever.
@@ -45,7 +68,12 @@ def cocob(
     x.gradient_sum = x.gradient_sum + ops.abs(grad)
     x.reward = ops.maximum(x.reward - grad * stake, 0.0)
     x.outcome_sum = x.outcome_sum - grad
-    x.weight = x.weight + lr * (bet(ops, x, largest, alpha) - old_bet)
+    x.weight = x.weight + lr / (peak_lr + TINY) * (bet(ops, x, largest, alpha) - old_bet)
+
+
+def extend_reach(ops: Any, x: Any, *, wealth: Any, largest: Any) -> None:
+    """`reach` is the largest starting weight, or 1. A tensor with `wealth` has started already."""
+    x.reach = ops.maximum(x.reach, ops.where(wealth > 0, 0.0, largest))
 
 
 class Game(NamedTuple):
@@ -91,11 +119,11 @@ class COCOB(FreeOptimizer):
     (5.0, 4.0)
     """
 
-    _ranges: ClassVar = {"alpha": NON_NEGATIVE, "wealth": optional(POSITIVE)}
-    _optional_options = ("wealth", "momentum")
-    _shared_start: ClassVar = {**guard.START, **PEAK_LR, "reach": 1.0}
-    _format_1_numbers = ("reach",)
-    _steps_in_backward = True
+    _spec = Spec(
+        {"alpha": NON_NEGATIVE, "wealth": optional(POSITIVE)},
+        optional=("wealth", "momentum"),
+        scalars={**guard.START, **guard.PEAK_LR, "reach": 1.0},
+    )
 
     def __init__(
         self,
@@ -117,9 +145,7 @@ class COCOB(FreeOptimizer):
         """The game that `param`'s weights are playing, in the units of the weights."""
         group = self._group_of(param)
         state = self.state.get(param) or dict.fromkeys(STATE, torch.zeros_like(param))
-        held = [torch.view_as_real(state[k]) if param.is_complex() else state[k] for k in STATE]
-        wide = [tensor.to(torch.promote_types(tensor.dtype, torch.float32)) for tensor in held]
-        x = SimpleNamespace(**dict(zip(STATE, wide, strict=True)))
+        x = SimpleNamespace(**{key: widened_real(state[key]) for key in STATE})
         largest = x.largest_gradient.clamp(min=TINY)
         reward, share = x.reward / largest, fraction(torch, x, largest, group["alpha"])
         initial = float(state.get("initial_wealth", 0)) or group["wealth"] or 1.0
@@ -135,68 +161,63 @@ class COCOB(FreeOptimizer):
         wealth = number_slot(param)._replace(in_rules=True)
         return {**super()._slots(group, param), "initial_wealth": wealth}
 
-    def _migrate(self, group: Group, param: Tensor, state: dict[str, Any]) -> None:
-        if "shared" in state:
-            state["initial_wealth"] = 1.0
-        super()._migrate(group, param, state)
-
-    def _check_params(self) -> None:
+    def _migrate(self, group: Group, entries: Entries) -> None:
         if not any(self.state.values()):
+            # The run starts anew, perhaps from other weights.
             self._discounts.clear()
+        for _, state in entries:
+            if "shared" in state:
+                state["initial_wealth"] = 1.0
+        name_shared_numbers(entries, self._spec.scalars, "reach")
 
-    def _forget(self) -> None:
-        super()._forget()
-        self._open: tuple[Any, Scalar] | None = None
+    def _reset_caches(self) -> None:
+        super()._reset_caches()
+        self._squared_norm: Scalar = None
         self._discounts: dict[Tensor, Scalar] = {}
 
-    def _update(self, batches: list[Batch]) -> None:
-        if not (batches := self._playing(batches)):
+    def _update(self, buckets: list[ParamBucket]) -> None:
+        if not (buckets := with_nonzero_lr(buckets)):
             return
-        ledger = self._ledger()
-        ops, (shared, before) = ledger.ops, self._open or (ledger.read(), 0.0)
-        (total,) = self._total(batches, [batch.run(squares) for batch in batches])
-        if self._backward is None:
-            verdict = self._judge(ops, shared, total)
-        else:
-            # The whole gradient's norm is known only when the step ends.
-            self._open = shared, before + total
-            verdict = guard.judge(ops, shared, ops.sqrt(total))
-        rates = self._relative_rates(ops, shared, ledger.device)
-        eps_scale = verdict.eps_scale(ops)
-        for batch in batches:
-            for param in batch.newcomers(verdict.accepted):
-                self._join(batch.group, param, shared)
-        for batch in batches:
-            group = batch.group
-            batch.run(
+        (total,) = self._total(buckets, [bucket.run(squares) for bucket in buckets])
+        # In the backward pass, the whole gradient's norm is known only when the step ends.
+        whole = self._backward is None
+        shared = self._judge(
+            buckets, squared_norm=total, highest_lr=self._highest_lr(), record=whole
+        )
+        for bucket in buckets:
+            for param, state in bucket.newcomers("initial_wealth"):
+                shared.reach = self._start(bucket.group, param, state["initial_wealth"])
+        for bucket in buckets:
+            group = bucket.group
+            bucket.run(
                 cocob,
-                gate=self._gate(batch, verdict.accepted),
-                lr=rates[id(group)],
+                gate=bucket.gate,
+                lr=bucket.lr,
+                peak_lr=shared.peak_lr,
                 alpha=group["alpha"],
-                eps=group["eps"] * eps_scale + TINY,
+                eps=group["eps"],
+                eps_scale=shared.eps_scale,
                 weight_decay=unless_zero(group["weight_decay"]),
-                gain=verdict.clip * verdict.boost,
+                gain=shared.gain,
                 reach=shared.reach,
             )
-        if self._open is None:
-            self._close(shared)
+        if whole:
+            self._report(shared)
+        else:
+            before = [] if self._squared_norm is None else [[self._squared_norm]]
+            (self._squared_norm,) = self._add([*before, [total]])
 
-    def _settle(self) -> None:
-        if self._open is not None:
-            (shared, total), self._open = self._open, None
-            self._judge(self._ledger().ops, shared, total)
-            self._close(shared)
+    def _finish_step(self) -> None:
+        if self._squared_norm is not None:
+            total, self._squared_norm = self._squared_norm, None
+            self._report(self._judge([], squared_norm=total))
 
-    def _join(self, group: Group, param: Tensor, shared: Any) -> None:
-        """Give a tensor its initial wealth, unless it has one from a checkpoint."""
-        ledger, wealth = self._ledger(), self.state[param]["initial_wealth"]
-        unset = move(wealth, ledger.device) == 0
-        if unset is False:
-            return
-        largest = move(largest_magnitude(param), ledger.device)
-        shared.reach = ledger.ops.maximum(shared.reach, ledger.ops.where(unset, largest, 0.0))
-        initial = group["wealth"] or self._discount(param)
-        wealth.copy_(torch.where(wealth == 0, initial, wealth))
+    def _start(self, group: Group, param: Tensor, wealth: Tensor) -> Scalar:
+        """Give a tensor its initial wealth, unless it has one already. Returns the new `reach`."""
+        largest = largest_magnitude(param)
+        reach = self._scalars().update(extend_reach, wealth=wealth, largest=largest).reach
+        wealth.copy_(torch.where(wealth == 0, group["wealth"] or self._discount(param), wealth))
+        return reach
 
     def _discount(self, param: Tensor) -> Scalar:
         """All that have yet to start are looked at together, since small tensors follow the rest.
@@ -209,6 +230,6 @@ class COCOB(FreeOptimizer):
             pairs = [(p, g) for p, g in pairs if p not in self._discounts]
             discounts: Sequence[Scalar] = [FLATTENED_WEALTH] * len(pairs)
             if not self._is_flattened():
-                discounts = FirstGuess().discounts([look_at_param(*pair) for pair in pairs])
+                discounts = FirstGuess().discounts([weight_stats(*pair) for pair in pairs])
             self._discounts |= zip((p for p, _ in pairs), discounts, strict=True)
         return self._discounts[param]

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor
 
-from .._base import Batch, FreeOptimizer, Group, ParamsT, guard, unless_zero
-from .._base.free import NO_MOMENTUM, PEAK_LR
-from .._base.ledger import commit
+from .._base import Entries, FreeOptimizer, Group, ParamBucket, ParamsT, Spec, guard, unless_zero
+from .._base.bucket import with_nonzero_lr
+from .._base.free import NO_MOMENTUM
+from .._base.migrations import name_shared_numbers
 from .._base.options import NON_NEGATIVE, POSITIVE
+from .._base.shared import commit
 from .._engine import TINY
 from ._gradient import gradient
+
+SUMS = ("squared_norm", "grad_dot_outcomes", "outcome_squares", "weight_squares")
 
 
 def measure(ops: Any, x: Any, *, weight_decay: Any) -> tuple[Any, ...]:
@@ -19,12 +23,44 @@ def measure(ops: Any, x: Any, *, weight_decay: Any) -> tuple[Any, ...]:
     return grad * grad, grad * outcomes, outcomes * outcomes, x.weight * x.weight
 
 
-def kt(
-    ops: Any, x: Any, *, lr: Any, bound: Any, old_stake: Any, stake: Any, weight_decay: Any
+def play_round(
+    ops: Any,
+    x: Any,
+    *,
+    w: Any,
+    bound: Any,
+    grad_dot_outcomes: Any,
+    outcome_squares: Any,
+    weight_squares: Any,
+    **for_the_guard: Any,
 ) -> None:
-    outcome = gradient(x, weight_decay) * (-1 / bound)
+    """The rule for the model's numbers. The wealth is `w` times `growth`."""
+    guard.judge(ops, x, **for_the_guard)
+    x.bound = ops.maximum(x.peak, bound) / x.clip + TINY
+    x.old_stake = w * x.growth / (x.rounds + 1)
+    # The model is never farther than twice `reach` from its start. A larger bet was not really
+    # placed, as when weights are clamped from outside, and would compound for ever.
+    reach = ops.maximum(x.reach, ops.sqrt(weight_squares))
+    placed = 1 / ops.maximum(x.old_stake * ops.sqrt(outcome_squares) / (2 * reach), 1.0)
+    gain = -grad_dot_outcomes / x.bound / (x.rounds + 1) * placed
+    commit(ops, x, x.accepted > 0, growth=x.growth * (1 + gain), reach=reach, rounds=x.rounds + 1)
+    x.stake = w * x.growth / (x.rounds + 1)
+
+
+def kt(
+    ops: Any,
+    x: Any,
+    *,
+    lr: Any,
+    peak_lr: Any,
+    bound: Any,
+    old_stake: Any,
+    stake: Any,
+    weight_decay: Any,
+) -> None:
+    outcome, rate = gradient(x, weight_decay) * (-1 / bound), lr / (peak_lr + TINY)
     # The new bet less the old, arranged so that two large numbers are never subtracted.
-    x.weight = x.weight + lr * stake * outcome + lr * (stake - old_stake) * x.outcome_sum
+    x.weight = x.weight + rate * stake * outcome + rate * (stake - old_stake) * x.outcome_sum
     x.outcome_sum = x.outcome_sum + outcome
 
 
@@ -56,11 +92,13 @@ class KT(FreeOptimizer):
     (1.875, 2.5)
     """
 
-    _ranges: ClassVar = {"w": POSITIVE, "bound": NON_NEGATIVE}
-    _model_wide = ("w", "bound")
-    _optional_options = ("momentum",)
-    _shared_start: ClassVar = {**guard.START, **PEAK_LR, "growth": 1.0, "rounds": 0.0, "reach": 1.0}
-    _format_1_numbers = ("growth", "rounds", "reach")
+    _spec = Spec(
+        {"w": POSITIVE, "bound": NON_NEGATIVE},
+        model_wide=("w", "bound"),
+        optional=("momentum",),
+        scalars={**guard.START, **guard.PEAK_LR, "growth": 1.0, "rounds": 0.0, "reach": 1.0},
+        needs_all_gradients=True,
+    )
 
     def __init__(
         self,
@@ -79,35 +117,37 @@ class KT(FreeOptimizer):
     @property
     def wealth(self) -> float:
         """What the bettor has to bet with."""
-        return float(self.param_groups[0]["w"] * self._saved_numbers().growth)
+        return float(self.param_groups[0]["w"] * self._saved_scalars().growth)
 
     def _buffers(self, group: Group, param: Tensor) -> tuple[str, ...]:
         return ("outcome_sum",)
 
-    def _update(self, batches: list[Batch]) -> None:
-        if not (batches := self._playing(batches)):
+    def _migrate(self, group: Group, entries: Entries) -> None:
+        name_shared_numbers(entries, self._spec.scalars, "growth", "rounds", "reach")
+
+    def _update(self, buckets: list[ParamBucket]) -> None:
+        if not (buckets := with_nonzero_lr(buckets)):
             return
-        ledger, options = self._ledger(), self.param_groups[0]
-        ops, shared = ledger.ops, ledger.read()
-        decays = [unless_zero(batch.group["weight_decay"]) for batch in batches]
-        grads, agreement, outcomes, weights = self._total(
-            batches, [b.run(measure, weight_decay=d) for b, d in zip(batches, decays, strict=True)]
+        decays = {bucket: unless_zero(bucket.group["weight_decay"]) for bucket in buckets}
+        sums = [bucket.run(measure, weight_decay=decay) for bucket, decay in decays.items()]
+        shared = self._judge(
+            buckets,
+            play_round,
+            ("bound", "old_stake", "stake"),
+            w=self.param_groups[0]["w"],
+            bound=self.param_groups[0]["bound"],
+            highest_lr=self._highest_lr(),
+            **dict(zip(SUMS, self._total(buckets, sums), strict=True)),
         )
-        accepted, clip, peak, _ = self._judge(ops, shared, grads)
-        bound = ops.maximum(peak, options["bound"]) / clip + TINY
-        old_stake = options["w"] * shared.growth / (shared.rounds + 1)
-
-        # The model is never farther than twice `reach` from its start. A larger bet was not really
-        # placed, as when weights are clamped from outside, and would compound for ever.
-        reach = ops.maximum(shared.reach, ops.sqrt(weights))
-        placed = 1 / ops.maximum(old_stake * ops.sqrt(outcomes) / (2 * reach), 1.0)
-        gain = -agreement / bound / (shared.rounds + 1) * placed
-        growth, rounds = shared.growth * (1 + gain), shared.rounds + 1
-        commit(ops, shared, accepted, growth=growth, reach=reach, rounds=rounds)
-
-        rates = self._relative_rates(ops, shared, ledger.device)
-        stakes = {"old_stake": old_stake, "stake": options["w"] * growth / (rounds + 1)}
-        for batch, decay in zip(batches, decays, strict=True):
-            gate, rate = self._gate(batch, accepted), rates[id(batch.group)]
-            batch.run(kt, gate=gate, lr=rate, bound=bound, weight_decay=decay, **stakes)
-        self._close(shared)
+        for bucket, decay in decays.items():
+            bucket.run(
+                kt,
+                gate=bucket.gate,
+                lr=bucket.lr,
+                peak_lr=shared.peak_lr,
+                bound=shared.bound,
+                old_stake=shared.old_stake,
+                stake=shared.stake,
+                weight_decay=decay,
+            )
+        self._report(shared)

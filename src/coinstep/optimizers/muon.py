@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from .._base import Batch, Group, Optimizer, ParamsT, unless_zero
-from .._base.matrices import as_matrices, product_dtype
+from .._base import Group, Optimizer, ParamBucket, ParamsT, Spec, unless_zero
+from .._base.matrices import Matrices, MatrixBuffers, as_matrices, partition
 from .._base.options import DECAY, FINITE, one_of, several, whole
-from .._base.sharding import map_whole
-from .._engine import on_host
+from .._base.sharding import workers
 from ..directions.newton_schulz import COEFFICIENTS, orthogonalize
 from .adam import adam
 
 ADAM_BETA2, ADAM_EPS = 0.99, 1e-8
-STACK_ON_CPU, STACK = 1 << 21, 1 << 25
-"""Matrices of one shape are multiplied together, up to this many elements at a time."""
 
 
 def gather_momentum(ops: Any, x: Any, *, momentum: Any, nesterov: bool) -> None:
@@ -54,13 +50,16 @@ class Muon(Optimizer):
     (['momentum_buffer'], ['step', 'exp_avg', 'exp_avg_sq'])
     """
 
-    _like_torch = True
-    _ranges: ClassVar = {
-        "momentum": DECAY,
-        "ns_coefficients": several(3, FINITE),
-        "ns_steps": whole(0, 100),
-        "adjust_lr_fn": one_of(None, "original", "match_rms_adamw"),
-    }
+    _spec = Spec(
+        {
+            "momentum": DECAY,
+            "ns_coefficients": several(3, FINITE),
+            "ns_steps": whole(0, 100),
+            "adjust_lr_fn": one_of(None, "original", "match_rms_adamw"),
+        },
+        like_torch=True,
+        needs_matrices=True,
+    )
 
     def __init__(
         self,
@@ -89,51 +88,45 @@ class Muon(Optimizer):
         )
         super().__init__(params, defaults, compact, executor)
 
-    def _check_params(self) -> None:
-        self._require_matrices()
-
-    def _kind(self, group: Group, param: Tensor) -> Hashable:
-        """The shape of the stack, or None for AdamW."""
-        return as_matrices(param, group) if group.get("orthogonalize", True) else None
-
     def _buffers(self, group: Group, param: Tensor) -> tuple[str, ...]:
-        is_matrix = self._kind(group, param)
-        return ("momentum_buffer",) if is_matrix else ("step", "exp_avg", "exp_avg_sq")
+        return ("momentum_buffer",) if _stack(group, param) else ("step", "exp_avg", "exp_avg_sq")
 
-    def _update(self, batches: list[Batch]) -> None:
-        for batch in batches:
-            group = batch.group
-            if shape := self._kind(group, batch.params[0]):
-                self._update_matrices(batch, *shape)  # type: ignore[misc]
+    def _partition(
+        self, group: Group, params: Sequence[Tensor], rows: list[int]
+    ) -> list[list[int]]:
+        if not _stack(group, first := params[rows[0]]):
+            return [rows]
+        return partition(params, rows, lambda param: param.shape, workers(first))
+
+    def _update(self, buckets: list[ParamBucket]) -> None:
+        for bucket in buckets:
+            group = bucket.group
+            if shape := _stack(group, bucket.params[0]):
+                _update_matrices(bucket, shape)
             else:
                 decay = unless_zero(group["weight_decay"])
                 betas = {"beta1": group["momentum"], "beta2": ADAM_BETA2}
-                batch.run(adam, lr=batch.lr, eps=ADAM_EPS, weight_decay=decay, **betas)
+                bucket.run(adam, lr=bucket.lr, eps=ADAM_EPS, weight_decay=decay, **betas)
 
-    def _update_matrices(self, batch: Batch, depth: int, rows: int, columns: int) -> None:
-        group, dtype = batch.group, product_dtype(batch.device)
-        updates = [torch.empty_like(weight, dtype=dtype) for weight in batch.column("weight")]
-        momentum = {"momentum": group["momentum"], "nesterov": bool(group["nesterov"])}
-        batch.run(gather_momentum, extra={"update": updates}, **momentum)
 
-        def orthogonalize_in_place(wholes: list[Tensor]) -> list[Tensor]:
-            limit = STACK_ON_CPU if on_host(batch.device) else STACK
-            height = max(limit // (depth * rows * columns), 1)
-            options = group["ns_coefficients"], int(group["ns_steps"]), group["eps"]
-            for first in range(0, len(wholes), height):
-                some = wholes[first : first + height]
-                parts = [update.reshape(depth, rows, columns) for update in some]
-                # The batched product is the slower for a batch of one.
-                stack = (torch.cat(parts) if some[1:] else parts[0]).squeeze(0)
-                results = orthogonalize(stack, *options).view(len(some), depth, rows, columns)
-                for update, result in zip(some, results, strict=True):
-                    update.copy_(result.reshape(update.shape))
-            return wholes
+def _stack(group: Group, param: Tensor) -> Matrices | None:
+    """The matrices that `param` holds, or None if it gets AdamW."""
+    return as_matrices(param, group) if group.get("orthogonalize", True) else None
 
-        updates = map_whole(orthogonalize_in_place, updates, batch.params)
-        if group["adjust_lr_fn"] == "match_rms_adamw":
-            stretch = 0.2 * math.sqrt(max(rows, columns))
-        else:
-            stretch = math.sqrt(max(1, rows / columns))
-        step = {"lr": batch.lr, "stretch": stretch, "weight_decay": group["weight_decay"]}
-        batch.run(descend, extra={"update": updates}, **step)
+
+def _update_matrices(bucket: ParamBucket, shape: Matrices) -> None:
+    group, buffer = bucket.group, MatrixBuffers(1, bucket.params, bucket.column("weight"), shape)
+    update = {"update": buffer.parts[0]}
+    momentum = {"momentum": group["momentum"], "nesterov": bool(group["nesterov"])}
+    bucket.run(gather_momentum, extra=update, **momentum)
+    options = group["ns_coefficients"], int(group["ns_steps"]), group["eps"]
+    # The batched product is the slower for a stack of one.
+    buffer.apply(lambda stack: orthogonalize(stack.squeeze(0), *options))
+    if group["adjust_lr_fn"] == "match_rms_adamw":
+        stretch = 0.2 * math.sqrt(max(shape.rows, shape.columns))
+    else:
+        stretch = math.sqrt(max(1, shape.rows / shape.columns))
+    decay = group["weight_decay"]
+    bucket.run(descend, extra=update, lr=bucket.lr, stretch=stretch, weight_decay=decay)
+    # This bucket's buffer must go before the next one's is made.
+    bucket.release()

@@ -4,60 +4,114 @@ from __future__ import annotations
 
 import math
 import warnings
-from typing import Any, ClassVar
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from .._base import Batch, FreeOptimizer, Group, ParamsT, Slot, guard, squares, unless_zero
-from .._base.ledger import commit
+from .._base import (
+    Entries,
+    FreeOptimizer,
+    Group,
+    ParamBucket,
+    ParamsT,
+    Slot,
+    Spec,
+    guard,
+    squares,
+    unless_zero,
+)
+from .._base.bucket import with_nonzero_lr
+from .._base.migrations import name_shared_numbers
 from .._base.options import POSITIVE, Range, optional, whole
-from .._base.sample import Sample, every, sample_slot
-from .._base.sharding import local
-from .._engine import TINY, Scalar, move
+from .._base.sample import Sample, note_start, sample_slot
+from .._base.shared import commit
+from .._engine import TINY
 from ._gradient import gradient
 
 SUSPICIOUS_LR = 0.05
 _REPORTED = ("d", "d_max", "d_numerator", "d_denom", "d_hat")
-"""Copies from the ledger in each group, where training scripts for prodigyopt look for them."""
+"""Shared numbers of which each group has a copy, where scripts for prodigyopt look for them."""
 
 
-def estimate(ops: Any, x: Any, *, beta3: Any, gain: Any, coupled: Any) -> tuple[Any, ...]:
-    grad = gradient(x, coupled)
-    return x.grad * x.grad, grad * (x.p0 - x.weight), ops.abs(beta3 * x.s + gain * grad)
+def rates(
+    ops: Any, *, d: Any, k: Any, lr: Any, d0: Any, bias1: Any, bias2: Any, safeguard: bool = False
+) -> tuple[Any, Any, Any]:
+    """After k steps: d, the rate γd, and the weight γd²/d₀ of a gradient in r and s."""
+    d = ops.maximum(d, d0)
+    rate = lr * d
+    if bias1 is not None:
+        rate = rate * ops.sqrt(1 - bias2 ** (k + 1)) / (1 - bias1 ** (k + 1))
+    return d, rate, d / d0 * (d if safeguard else rate)
 
 
-def remember(ops: Any, x: Any, *, beta3: Any, gain: Any, coupled: Any) -> None:
-    x.s = beta3 * x.s + gain * gradient(x, coupled)
+def next_s(ops: Any, x: Any, *, gain: Any, beta3: Any, coupled: Any, **of_rates: Any) -> Any:
+    return beta3 * x.s + gain * rates(ops, **of_rates)[2] * gradient(x, coupled)
+
+
+def measure(ops: Any, x: Any, **options: Any) -> tuple[Any, ...]:
+    progress = options["lr"] * gradient(x, options["coupled"]) * (x.p0 - x.weight)
+    return x.grad * x.grad, progress, ops.abs(next_s(ops, x, **options))
+
+
+def estimate_d(
+    ops: Any,
+    x: Any,
+    *,
+    squared_norm: Any,
+    progress: Any,
+    s_norm: Any,
+    beta3: Any,
+    d_coef: Any,
+    growth_rate: Any,
+    **of_rates: Any,
+) -> None:
+    """The rule for the model's numbers."""
+    d, _, weight = rates(ops, d=x.d, k=x.k, lr=1.0, **of_rates)
+    x.old_d, x.old_k, boost = d, x.k, x.boost
+    guard.judge(ops, x, squared_norm=squared_norm)
+    numerator = beta3 * x.d_numerator + boost * weight * progress
+    d_hat = ops.where(s_norm > 0, d_coef * numerator / (s_norm + TINY), 0.0)
+    d_max = ops.maximum(ops.maximum(x.d_max, d), d_hat)
+    # The first rise from d0 is free of the limit on growth.
+    d = ops.where(d > of_rates["d0"], ops.minimum(d_max, d * growth_rate), d_max)
+    # Sums that were taken with the wrong factor for the gradient must not move d.
+    trusted = (x.accepted > 0) & (x.clip >= 1) & (x.boost <= boost)
+    commit(ops, x, trusted, d=d, d_max=d_max, d_numerator=numerator, d_denom=s_norm, d_hat=d_hat)
+    commit(ops, x, x.accepted > 0, k=x.k + 1)
+
+
+def update_s(ops: Any, x: Any, **options: Any) -> None:
+    x.s = next_s(ops, x, **options)
 
 
 def prodigy(
     ops: Any,
     x: Any,
     *,
-    d: Any,
     new_d: Any,
-    rate: Any,
+    gain: Any,
     beta1: Any,
     beta2: Any,
     beta3: Any,
-    gain: Any,
     eps: Any,
+    eps_scale: Any,
     coupled: Any,
     decoupled: Any,
     sampled: bool,
+    **of_rates: Any,
 ) -> None:
+    if not sampled:
+        update_s(ops, x, gain=gain, beta3=beta3, coupled=coupled, **of_rates)
+    (d, rate, _), new_d = rates(ops, **of_rates), ops.maximum(new_d, of_rates["d0"])
     grad = gradient(x, coupled)
-    scaled, direction = d * grad, new_d * grad
+    scaled, direction = gain * d * grad, gain * new_d * grad
     if beta1 is not None:
         x.exp_avg = direction = beta1 * x.exp_avg + (1 - beta1) * scaled
     x.exp_avg_sq = beta2 * x.exp_avg_sq + (1 - beta2) * (scaled * scaled)
-    direction = direction / (ops.sqrt(x.exp_avg_sq) + eps)
+    direction = direction / (ops.sqrt(x.exp_avg_sq) + eps * eps_scale * new_d)
     if decoupled is not None:
         direction = direction + decoupled * x.weight
     x.weight = x.weight - rate * direction
-    if not sampled:
-        x.s = beta3 * x.s + gain * grad
 
 
 class Prodigy(FreeOptimizer):
@@ -83,19 +137,20 @@ class Prodigy(FreeOptimizer):
     (5.0, True)
     """
 
-    _ranges: ClassVar = {
-        "beta3": optional(Range("[", 0, 1, "]")),
-        "eps": POSITIVE,
-        "d0": POSITIVE,
-        "d_coef": POSITIVE,
-        "growth_rate": Range("[", 1, math.inf, "]"),
-        "slice_p": whole(1),
-    }
-    _model_wide = ("beta3", "d0", "d_coef", "growth_rate", "use_bias_correction", "fsdp_in_use")
-    _optional_state = ("exp_avg",)
-    _shared_start: ClassVar = {**guard.START, **dict.fromkeys((*_REPORTED, "k"), 0.0)}
-    _format_1_numbers = ("d", "d_max", "d_numerator", "k")
-    _optional_options = _REPORTED
+    _spec = Spec(
+        {
+            "beta3": optional(Range("[", 0, 1, "]")),
+            "eps": POSITIVE,
+            "d0": POSITIVE,
+            "d_coef": POSITIVE,
+            "growth_rate": Range("[", 1, math.inf, "]"),
+            "slice_p": whole(1),
+        },
+        model_wide=("beta3", "d0", "d_coef", "growth_rate", "use_bias_correction", "fsdp_in_use"),
+        optional=("exp_avg", *_REPORTED),
+        scalars={**guard.START, **dict.fromkeys((*_REPORTED, "k"), 0.0)},
+        needs_all_gradients=True,
+    )
 
     def __init__(
         self,
@@ -148,7 +203,7 @@ class Prodigy(FreeOptimizer):
 
     def step_sizes(self) -> list[float]:
         """γd for each group."""
-        d = max(self._saved_numbers().d, self.param_groups[0]["d0"])
+        d = max(self._saved_scalars().d, self.param_groups[0]["d0"])
         return [d * float(group["lr"]) for group in self.param_groups]
 
     def _buffers(self, group: Group, param: Tensor) -> tuple[str, ...]:
@@ -161,89 +216,67 @@ class Prodigy(FreeOptimizer):
             slots["s"] = slots["p0"] = sample_slot(param, slots["exp_avg_sq"], group["slice_p"])
         return slots
 
-    def _note_start(self, group: Group, param: Tensor) -> None:
-        """Set w₀ if the tensor has yet to move. It may have been loaded after a dummy step."""
-        p0, squares = (local(self.state[param][key]) for key in ("p0", "exp_avg_sq"))
-        weights = every(group["slice_p"], param) if group["slice_p"] > 1 else local(param)
-        p0.copy_(torch.where(squares.any(), p0, weights))
-
-    def _adopt(self, group: Group, entries: list[tuple[Tensor, dict[str, Any]]]) -> None:
+    def _migrate(self, group: Group, entries: Entries) -> None:
+        name_shared_numbers(entries, self._spec.scalars, "d", "d_max", "d_numerator", "k")
         for param, entry in entries:
             if "d_numerator" in group and "p0" in entry and "d" not in entry:
                 # prodigyopt keeps both flat, and a start of all zeros as a single number.
                 entry["p0"] = entry["p0"].expand_as(entry["s"])
                 if group["slice_p"] == 1 and entry["s"].numel() == param.numel():
                     entry.update({key: entry[key].reshape(param.shape) for key in ("s", "p0")})
-                entry |= {key: group.get(key, start) for key, start in self._shared_start.items()}
-                entry["taken"] = math.inf
+                entry |= {key: group.get(key, start) for key, start in self._spec.scalars.items()}
+                entry["taken"] = entry["k"]
                 del entry["step"]
 
-    def _update(self, batches: list[Batch]) -> None:
-        if not (batches := self._playing(batches)):
+    def _update(self, buckets: list[ParamBucket]) -> None:
+        if not (buckets := with_nonzero_lr(buckets)):
             return
-        ledger, options = self._ledger(), self.param_groups[0]
-        ops, shared = ledger.ops, ledger.read()
-        (beta1, beta2), d0, t = options["betas"], options["d0"], shared.k + 1
-        beta3 = math.sqrt(beta2) if options["beta3"] is None else options["beta3"]
-        d = ops.maximum(shared.d, d0)
-        unit = d * (1 - beta2**t) ** 0.5 / (1 - beta1**t) if options["use_bias_correction"] else d
+        first, old = self.param_groups[0], self._scalars().read()
+        bias1, bias2 = first["betas"] if first["use_bias_correction"] else (None, None)
+        beta3 = math.sqrt(first["betas"][1]) if first["beta3"] is None else first["beta3"]
+        common: dict[str, Any] = {"d0": first["d0"], "bias1": bias1, "bias2": bias2, "beta3": beta3}
 
-        passes, sums, boost = [], [], shared.boost
-        for batch in batches:
-            group, rate = batch.group, unit * move(batch.group["lr"], ledger.device)
-            unmoved = not isinstance(shared.k, Tensor) and not shared.k
-            for param in batch.params if unmoved else batch.newcomers(True):
-                self._note_start(group, param)
-            decay = unless_zero(group["weight_decay"])
-            sample = Sample(batch, group["slice_p"], "s", "p0") if group["slice_p"] > 1 else None
-            gain = d / d0 * (d if group["safeguard_warmup"] else rate)
-            history: dict[str, Any] = {
-                "beta3": beta3,
-                "coupled": None if group["decouple"] else decay,
-            }
-            grads, progress, norm = (sample or batch).run(estimate, gain=boost * gain, **history)
-            grads = batch.run(squares)[0] if sample else grads
-            sums.append([grads, boost * d / d0 * rate * move(progress, ledger.device), norm])
-            passes.append((batch, sample, rate, decay, gain, history))
-        grads, progress, norm = self._total(batches, sums)
-        verdict = self._judge(ops, shared, grads)
-        factor = verdict.clip * verdict.boost
-        # Sums that were taken with the wrong factor for the gradient must not move d.
-        trusted = verdict.accepted & (factor == boost)
-        self._estimate_d(ops, shared, trusted, d, beta3 * shared.d_numerator + progress, norm)
-        commit(ops, shared, verdict.accepted, k=t)
+        passes, sums = [], []
+        for bucket in buckets:
+            group, stride = bucket.group, bucket.group["slice_p"]
+            # A tensor with no squares has yet to move. It may have been loaded after a dummy step.
+            for param, state in bucket.newcomers():
+                note_start(state["p0"], param, stride, unless=state["exp_avg_sq"])
+            options = common | {"lr": bucket.lr, "safeguard": bool(group["safeguard_warmup"])}
+            options["coupled"] = None if group["decouple"] else unless_zero(group["weight_decay"])
+            sample = Sample(bucket, stride, "s", "p0") if stride > 1 else None
+            found = (sample or bucket).run(measure, d=old.d, k=old.k, gain=old.boost, **options)
+            sums.append([*bucket.run(squares), *found[1:]] if sample else found)
+            passes.append((bucket, sample, options))
 
-        new_d = ops.maximum(shared.d, d0)
-        eps_scale = new_d * verdict.eps_scale(ops)
-        for batch, sample, rate, decay, gain, history in passes:
-            group, gate = batch.group, self._gate(batch, verdict.accepted)
-            history["gain"] = factor * gain
-            batch.run(
+        squared_norm, progress, s_norm = self._total(buckets, sums)
+        shared = self._judge(
+            buckets,
+            estimate_d,
+            ("old_d", "old_k"),
+            squared_norm=squared_norm,
+            progress=progress,
+            s_norm=s_norm,
+            d_coef=first["d_coef"],
+            growth_rate=first["growth_rate"],
+            **common,
+        )
+        for bucket, sample, options in passes:
+            group = bucket.group
+            options.update(gate=bucket.gate, d=shared.old_d, k=shared.old_k, gain=shared.gain)
+            bucket.run(
                 prodigy,
-                gate=gate,
-                d=factor * d,
-                new_d=factor * new_d,
-                rate=rate,
+                new_d=shared.d,
                 beta1=unless_zero(group["betas"][0]),
                 beta2=group["betas"][1],
-                eps=group["eps"] * eps_scale,
-                decoupled=decay if group["decouple"] else None,
+                eps=group["eps"],
+                eps_scale=shared.eps_scale,
+                decoupled=unless_zero(group["weight_decay"]) if group["decouple"] else None,
                 sampled=sample is not None,
-                **history,
+                **options,
             )
             if sample:
-                sample.run(remember, gate=gate, **history)
-        if (seen := self._close(shared)).d:
+                sample.run(update_s, **options)
+        if (seen := self._report(shared)).d:
             for group in self.param_groups:
                 group.update({name: getattr(seen, name) for name in _REPORTED}, k=int(seen.k))
-
-    def _estimate_d(
-        self, ops: Any, shared: Any, trusted: Scalar, d: Scalar, numerator: Scalar, norm: Scalar
-    ) -> None:
-        options = self.param_groups[0]
-        d_hat = ops.where(norm > 0, options["d_coef"] * numerator / (norm + TINY), 0.0)
-        d_max = ops.maximum(ops.maximum(shared.d_max, d), d_hat)
-        # The first rise from d0 is free of the limit on growth.
-        d = ops.where(d == options["d0"], d_max, ops.minimum(d_max, d * options["growth_rate"]))
-        estimates = dict(zip(_REPORTED, (d, d_max, numerator, norm, d_hat), strict=True))
-        commit(ops, shared, trusted, **estimates)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from .._base import Batch, Group, Optimizer, ParamsT, unless_zero
+from .._base import Group, Optimizer, ParamBucket, ParamsT, Spec, unless_zero
 from .._base.options import NON_NEGATIVE
 from ._gradient import gradient
 
@@ -57,9 +56,7 @@ class RMSprop(Optimizer):
     0.9
     """
 
-    _like_torch = True
-    _ranges: ClassVar = {"alpha": NON_NEGATIVE}
-    _optional_state = ("momentum_buffer", "grad_avg")
+    _spec = Spec({"alpha": NON_NEGATIVE}, like_torch=True, optional=("momentum_buffer", "grad_avg"))
 
     def __init__(
         self,
@@ -96,18 +93,17 @@ class RMSprop(Optimizer):
         momentum = () if unless_zero(group["momentum"]) is None else ("momentum_buffer",)
         return ("step", "square_avg", *momentum, *(("grad_avg",) if group["centered"] else ()))
 
-    def _update(self, batches: list[Batch]) -> None:
-        for batch in batches:
-            group = batch.group
-            coarse = batch.column("square_avg")[0].dtype == torch.bfloat16
-            batch.run(
+    def _update(self, buckets: list[ParamBucket]) -> None:
+        for bucket in buckets:
+            group = bucket.group
+            bucket.run(
                 rmsprop,
-                lr=batch.lr,
+                lr=bucket.lr,
                 alpha=group["alpha"],
                 eps=group["eps"],
                 momentum=unless_zero(group["momentum"]),
                 weight_decay=unless_zero(group["weight_decay"]),
                 centered=bool(group["centered"]),
-                resolution=torch.finfo(torch.bfloat16).eps if coarse else None,
+                resolution=bucket.resolution("square_avg"),
                 maximize=bool(group["maximize"]),
             )

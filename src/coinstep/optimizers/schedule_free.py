@@ -3,16 +3,28 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._base import Batch, Group, Optimizer, ParamsT, unless_zero
-from .._base.ledger import Ledger
+from .._base import Entries, Group, Optimizer, ParamBucket, ParamsT, Spec, unless_zero
+from .._base.bucket import with_nonzero_lr
 from .._base.migrations import GROUP, name_numbers
 from .._base.options import FINITE, NON_NEGATIVE, POSITIVE
-from .._engine import TINY, Mirror, move
+from .._base.shared import SharedScalars, commit
+from .._base.state import beside
+from .._engine import TINY, Mirror
+
+
+def advance(ops: Any, x: Any, *, lr: Any, warmup_steps: Any, r: Any, power: Any) -> None:
+    """The rule for a group's numbers."""
+    k = x.k + 1
+    x.scheduled_lr = lr * ops.minimum(k / ops.maximum(warmup_steps, 1.0), 1.0)
+    x.lr_max = ops.maximum(x.lr_max, x.scheduled_lr)
+    weight = k**r * x.lr_max**power
+    commit(ops, x, x.scheduled_lr > 0, k=k, weight_sum=x.weight_sum + weight)
+    x.share = weight / (x.weight_sum + TINY)
 
 
 def schedule_free(
@@ -58,8 +70,11 @@ class AdamWScheduleFree(Optimizer):
     5.0
     """
 
-    _ranges: ClassVar = {"warmup_steps": NON_NEGATIVE, "r": FINITE, "weight_lr_power": NON_NEGATIVE}
-    _group_start: ClassVar = {"k": 0.0, "lr_max": 0.0, "weight_sum": 0.0}
+    _spec = Spec(
+        {"warmup_steps": NON_NEGATIVE, "r": FINITE, "weight_lr_power": NON_NEGATIVE},
+        scalars={"k": 0.0, "lr_max": 0.0, "weight_sum": 0.0},
+        scalars_by_group=True,
+    )
 
     def __init__(
         self,
@@ -106,24 +121,23 @@ class AdamWScheduleFree(Optimizer):
                 towards_y = 1 / group["betas"][0] - 1
                 for param in group["params"]:
                     if state := self.state.get(param):
-                        lead = state["lead"].to(param.device)
+                        lead = beside(param, state["lead"])
                         param.add_(lead, alpha=towards_y if training else -towards_y)
                 group["train_mode"] = training
 
-    def _adopt(self, group: Group, entries: list[tuple[Tensor, dict[str, Any]]]) -> None:
+    def _migrate(self, group: Group, entries: Entries) -> None:
+        for _, entry in entries:
+            name_numbers(entry, GROUP, tuple(self._spec.scalars))
         if "weight_sum" in group:
             if self.compact:
                 raise ValueError(
                     "this checkpoint holds a copy of the weights, which compact=True would round: "
                     "load it without, take a step, and save it again"
                 )
-            numbers = {name: float(group.pop(name)) for name in self._group_start}
+            numbers = {name: float(group.pop(name)) for name in self._spec.scalars}
             for _, entry in entries:
                 entry.update(numbers, lead=entry.pop("z"))
             group["lead_is_z"] = True
-
-    def _migrate(self, group: Group, param: Tensor, state: dict[str, Any]) -> None:
-        name_numbers(state, GROUP, ("k", "lr_max", "weight_sum"))
 
     def _rebase(self, group: Group) -> None:
         """Finish loading the package's checkpoint. The model may have been loaded after it."""
@@ -138,44 +152,47 @@ class AdamWScheduleFree(Optimizer):
     def _buffers(self, group: Group, param: Tensor) -> tuple[str, ...]:
         return ("lead", "exp_avg_sq")
 
-    def _forget(self) -> None:
-        super()._forget()
-        self._next: dict[Ledger, Any] = {}
-        self._rates: dict[Ledger, Mirror] = defaultdict(Mirror)
+    def _reset_caches(self) -> None:
+        super()._reset_caches()
+        self._advanced: dict[SharedScalars, Any] = {}
+        self._rates: dict[SharedScalars, Mirror] = defaultdict(Mirror)
 
-    def _update(self, batches: list[Batch]) -> None:
-        batches = self._playing(batches)
-        if not all(batch.group["train_mode"] for batch in batches):
+    def _update(self, buckets: list[ParamBucket]) -> None:
+        buckets = with_nonzero_lr(buckets)
+        if not all(bucket.group["train_mode"] for bucket in buckets):
             raise RuntimeError("the model holds the averaged weights: call optimizer.train() first")
-        for batch in batches:
-            group, ledger = batch.group, self._ledger(batch.group)
-            self._rebase(group)
-            ops, held, lr = ledger.ops, ledger.read(), move(batch.lr, ledger.device)
-            k = held.k + 1
-            lr = lr * ops.minimum(k / max(group["warmup_steps"], 1), 1.0)
-            # A distributed checkpoint refuses a group's value that turns into a tensor.
-            group["scheduled_lr"] = self._rates[ledger].read(lr)
-            held.lr_max = ops.maximum(held.lr_max, lr)
-            weight = k ** group["r"] * held.lr_max ** group["weight_lr_power"]
-            held.weight_sum = held.weight_sum + ops.where(lr > 0, weight, 0.0)
-            held.k = ops.where(lr > 0, k, held.k)
-            self._next[ledger] = held
-            batch.run(
+        for bucket in buckets:
+            self._rebase(group := bucket.group)
+            shared = self._advance(group)
+            bucket.run(
                 schedule_free,
-                gate=self._gate(batch),
-                lr=lr,
+                gate=bucket.gate,
+                lr=shared.scheduled_lr,
                 beta1=group["betas"][0],
                 beta2=group["betas"][1],
                 eps=group["eps"],
                 weight_decay=unless_zero(group["weight_decay"]),
-                k=k,
-                share=weight / (held.weight_sum + TINY),
+                k=shared.k,
+                share=shared.share,
             )
 
-    def _settle(self) -> None:
-        for ledger, held in self._next.items():
-            ledger.write(held)
-        self._next.clear()
+    def _advance(self, group: Group) -> Any:
+        """The group's numbers for this step, which counts once however many buckets it has."""
+        if (scalars := self._scalars(group)) not in self._advanced:
+            self._advanced[scalars] = shared = scalars.update(
+                advance,
+                ("scheduled_lr", "share"),
+                lr=group["lr"],
+                warmup_steps=group["warmup_steps"],
+                r=group["r"],
+                power=group["weight_lr_power"],
+            )
+            # A distributed checkpoint refuses a group's value that turns into a tensor.
+            group["scheduled_lr"] = self._rates[scalars].read(shared.scheduled_lr)
+        return self._advanced[scalars]
+
+    def _finish_step(self) -> None:
+        self._advanced.clear()
 
 
 class ScheduleFreeAdamW(AdamWScheduleFree):

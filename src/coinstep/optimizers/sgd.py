@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor
 
-from .._base import Batch, Group, Optimizer, ParamsT, unless_zero
+from .._base import Group, Optimizer, ParamBucket, ParamsT, Spec, unless_zero
 from .._base.options import FINITE
 from ._gradient import gradient
 
@@ -46,9 +46,7 @@ class SGD(Optimizer):
     0.5
     """
 
-    _like_torch = True
-    _ranges: ClassVar = {"dampening": FINITE}
-    _optional_state = ("momentum_buffer",)
+    _spec = Spec({"dampening": FINITE}, like_torch=True, optional=("momentum_buffer",))
 
     def __init__(
         self,
@@ -89,14 +87,14 @@ class SGD(Optimizer):
     def _ignores_zeros(self, group: Group) -> bool:
         return not group["momentum"] and not group["weight_decay"]
 
-    def _update(self, batches: list[Batch]) -> None:
-        for batch in batches:
-            group = batch.group
-            batch.run(
+    def _update(self, buckets: list[ParamBucket]) -> None:
+        for bucket in buckets:
+            group = bucket.group
+            bucket.run(
                 sgd,
-                lr=batch.lr,
+                lr=bucket.lr,
                 momentum=unless_zero(group["momentum"]),
-                dampening=0.0 if batch.fresh else group["dampening"],
+                dampening=0.0 if bucket.fresh else group["dampening"],
                 weight_decay=unless_zero(group["weight_decay"]),
                 nesterov=bool(group["nesterov"]),
                 maximize=bool(group["maximize"]),

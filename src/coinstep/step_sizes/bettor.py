@@ -21,7 +21,7 @@ class StepSizeRule(Protocol):
     def __hash__(self) -> int:
         """Equal settings share a kernel."""
 
-    def update(self, ops: Any, x: Any, cosine: Any, loudness: Any, weight: Any) -> None:
+    def update(self, ops: Any, x: Any, cosine: Any, relative_norm: Any, weight: Any) -> None:
         """Change `x.step_size`, after the tensor's gradient number `x.count`.
 
         `x.renewed` is 1 on a step where the task has changed and the count was turned back.
@@ -29,7 +29,7 @@ class StepSizeRule(Protocol):
         Args:
             cosine: between the gradient and W₀ − W. It is positive if the loss would fall, were
                 all the steps so far longer.
-            loudness: the gradient's norm, over the root mean square of the recent ones.
+            relative_norm: the gradient's norm, over the root mean square of the recent ones.
             weight: how far to trust this step, from 0 to 1. At 0, nothing may change.
         """
 
@@ -38,7 +38,7 @@ class StepSizeRule(Protocol):
 class Bettor:
     """With t the rounds played::
 
-        coin = loudness · cosine / √(average of cosine²)
+        coin = relative_norm · cosine / √(average of cosine²)
         S ← S · exp(coin · stake / (t + delay))
 
     The coin is about 1 while the steps are clearly too short, and −1 while they are clearly too
@@ -68,17 +68,17 @@ class Bettor:
     def __post_init__(self) -> None:
         check_fields(self, delay=POSITIVE, memory=AT_LEAST_ONE, streak_beta=DECAY)
 
-    def update(self, ops: Any, x: Any, cosine: Any, loudness: Any, weight: Any) -> None:
+    def update(self, ops: Any, x: Any, cosine: Any, relative_norm: Any, weight: Any) -> None:
         playing = ops.where(weight > 0, 1.0, 0.0)
         newest = playing * self.memory / (ops.maximum(x.count - 2, 0.0) + self.memory)
         x.cosine_mean_square = ops.lerp(x.cosine_mean_square, cosine * cosine, newest)
-        coin = loudness * cosine / ops.sqrt(x.cosine_mean_square + TINY)
+        coin = relative_norm * cosine / ops.sqrt(x.cosine_mean_square + TINY)
         x.streak = ops.lerp(x.streak, coin, playing * (1 - self.streak_beta))
         sure = ops.minimum(ops.maximum(x.streak, 0.0), float(self.kesten))
         losing = ops.minimum(x.streak, 0.0)
         rounds = ops.where(x.renewed > 0, ops.minimum(x.rounds, x.count), x.rounds)
         x.rounds = rounds + weight * (1 - sure * sure + self.caution * losing * losing)
-        x.swell = ops.lerp(x.swell, loudness * loudness, playing * (1 - self.streak_beta))
+        x.swell = ops.lerp(x.swell, relative_norm * relative_norm, playing * (1 - self.streak_beta))
         doubt = 1 + self.suspicion * ops.maximum(x.swell - 1, 0.0)
         coin = ops.where(coin > 0, coin / doubt, coin)
         x.step_size = x.step_size * ops.exp(weight * coin * self.stake / (x.rounds + self.delay))

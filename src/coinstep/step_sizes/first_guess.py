@@ -26,7 +26,7 @@ BLANK = 1 / 30
 """A matrix under this share of its usual size is as good as zero."""
 
 
-class Look(NamedTuple):
+class WeightStats(NamedTuple):
     """What was seen of one tensor."""
 
     shape: Matrices
@@ -60,13 +60,13 @@ def looks_trained(matrix: Tensor) -> Tensor:
     return overlaps | (kurtosis > max(SIGNIFICANT * math.sqrt(24 / lines.numel()), 0.5))
 
 
-def look_at_param(param: Tensor, group: Group) -> Look:
+def weight_stats(param: Tensor, group: Group) -> WeightStats:
     """The first matrix of a stack stands for all."""
     shape = matrices_of(param, group)
     matrix = whole_real(param).reshape(shape)[0] if param.numel() else local(param).new_zeros(1, 1)
     dtype = torch.promote_types(matrix.dtype, torch.float32)
     rms = torch.linalg.vector_norm(matrix, dtype=dtype) / math.sqrt(matrix.numel())
-    return Look(shape, is_matrix(param), rms, looks_trained(matrix))
+    return WeightStats(shape, is_matrix(param), rms, looks_trained(matrix))
 
 
 @dataclass(frozen=True)
@@ -100,42 +100,45 @@ class FirstGuess:
     def __post_init__(self) -> None:
         check_fields(self, **dict.fromkeys(vars(self).keys() - {"length_power"}, POSITIVE))
 
-    def __call__(self, looks: Sequence[Look], alone: bool, steps: Scalar) -> list[Guess]:
+    def __call__(self, tensors: Sequence[WeightStats], alone: bool, steps: Scalar) -> list[Guess]:
         """Guesses for tensors that join together, with `steps` left to run.
 
         `alone` says that the model has no matrices.
         """
-        haste = TensorOps.maximum(self.short_run / steps, 1.0) ** self.length_power
+        boost = (
+            TensorOps.maximum(self.short_run / TensorOps.maximum(steps, 1.0), 1.0)
+            ** self.length_power
+        )
         guesses = []
-        for look, discount in zip(looks, self.discounts(looks), strict=True):
-            fresh, reference = self._fresh(look, alone)
-            step_size = move(haste, fresh.device) * (discount * fresh)
+        for stats, discount in zip(tensors, self.discounts(tensors), strict=True):
+            fresh, reference = self._fresh(stats, alone)
+            step_size = move(boost, fresh.device) * (discount * fresh)
             guesses.append(Guess(step_size, (discount < 1).to(fresh.dtype), reference))
         return guesses
 
-    def discounts(self, looks: Sequence[Look]) -> list[Tensor]:
+    def discounts(self, tensors: Sequence[WeightStats]) -> list[Tensor]:
         """For tensors that join together: 1 for each fresh one, and less for each trained one."""
-        if not looks:
+        if not tensors:
             return []
-        device = looks[0].rms.device
-        votes = [(2.0 * look.trained - 1).to(device) * math.prod(look.shape) for look in looks]
+        device = tensors[0].rms.device
+        votes = [(2.0 * stats.trained - 1).to(device) * math.prod(stats.shape) for stats in tensors]
         mostly_trained, discounts = torch.stack(votes).sum() > 0, []
-        for look in looks:
-            (short, long), trained = sorted(look.shape[1:]), look.trained
+        for stats in tensors:
+            (short, long), trained = sorted(stats.shape[1:]), stats.trained
             if short < FEWEST_LINES or long < SHORTEST_LINE:
                 trained = trained | mostly_trained.to(trained.device)
             factor = min(self.trained_width / max(short, 1), self.trained_most)
             factor = factor if short >= FEWEST_LINES else self.trained_vector
-            discounts.append(torch.where(trained, factor, torch.ones_like(look.rms)))
+            discounts.append(torch.where(trained, factor, torch.ones_like(stats.rms)))
         return discounts
 
-    def _fresh(self, look: Look, alone: bool) -> tuple[Tensor, Tensor]:
+    def _fresh(self, stats: WeightStats, alone: bool) -> tuple[Tensor, Tensor]:
         """The step size of a fresh tensor, and its `Guess.reference`."""
-        rms, none = look.rms, torch.zeros_like(look.rms)
-        if look.is_matrix:
-            usual = 1 / math.sqrt(3 * look.shape.columns)
+        rms, none = stats.rms, torch.zeros_like(stats.rms)
+        if stats.is_matrix:
+            usual = 1 / math.sqrt(3 * stats.shape.columns)
             size = torch.where(rms < BLANK * min(usual, 0.1), self.blank, (rms * usual).sqrt())
             return self.share * size, none
-        if alone and max(look.shape) < SHORTEST_LINE:
+        if alone and max(stats.shape) < SHORTEST_LINE:
             return torch.where(rms > 0, self.loose * rms, self.vector), rms
         return none + self.vector, none

@@ -1,0 +1,225 @@
+"""Auto in float64 NumPy, following docs/auto.md. It shares no code with coinstep.
+
+Block-diagonal factors are held as whole matrices, and each matrix of a stack is its own object.
+"""
+
+import math
+import statistics
+
+import numpy as np
+
+
+def rms(x):
+    return math.sqrt(np.mean(np.square(x)))
+
+
+def young(t, beta):
+    return max(2 / (t + 1), 1 - beta)
+
+
+def stack_shape(w):
+    shape = list(w.shape)
+    while len(shape) > 2 and shape[0] == 1:
+        shape.pop(0)
+    if len(shape) < 2:
+        return 1, 1, w.size
+    if len(shape) == 3 and min(shape[1:]) >= 16:
+        return tuple(shape)
+    return 1, shape[0], w.size // shape[0]
+
+
+def shows_training(matrix):
+    lines = (matrix if matrix.shape[0] <= matrix.shape[1] else matrix.T)[:128, :1024]
+    if lines.std() < 1e-6 * abs(lines.mean()) or not lines.any():
+        return False
+    lines, (m, n) = (lines - lines.mean()) / lines.std(), lines.shape
+    products = [(lines[i] @ lines[j]) ** 2 / n for i in range(m) for j in range(i)]
+    overlap, kurtosis = np.mean(products or [0]), np.mean(lines**4) - 3
+    return overlap > 1 + 16 / m or kurtosis > max(8 * math.sqrt(24 / lines.size), 0.5)
+
+
+def blocks_of(length, other):
+    """The index ranges of a side's blocks, and how many lines the last one lacks."""
+    if length == 1 or length > max(512, 4 * other) or (length > 128 and other < 16):
+        return []
+    count = 1 if length <= 128 else math.ceil(length / min(128, other))
+    size = math.ceil(length / count)
+    return [(slice(first, min(first + size, length)), size) for first in range(0, length, size)]
+
+
+def newton_schulz(x):
+    u, s, vt = np.linalg.svd(x, full_matrices=False)
+    norm = np.linalg.norm(x)
+    s = s / norm
+    for _ in range(1 if min(x.shape) < 64 else 2 if min(x.shape) < 128 else 3):
+        s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+    return norm * (u * s) @ vt
+
+
+class Soap:
+    def __init__(self, rows, columns, factored, depthwise):
+        self.blocks = [[] if depthwise else blocks_of(rows, columns), blocks_of(columns, rows)]
+        self.bases = [np.eye(rows), np.eye(columns)]
+        self.factors = [np.zeros((rows, rows)), np.zeros((columns, columns))]
+        self.variances = [np.ones(rows), np.ones(columns)]
+        self.squares = None if factored else np.zeros((rows, columns))
+        self.t = 0
+
+    def relative(self, side):
+        return self.variances[side] / self.variances[side].mean() + 0.05
+
+    def __call__(self, grad, momentum, grad_mean_square, count):
+        side = 1 - bin(self.t).count("1") % 2
+        t = self.t = self.t + 1
+        p, q = self.bases
+        half = (grad @ q) if side == 0 else (p.T @ grad).T
+        weight = min(2 * young(t, 0.95), 1)
+        seen = half / self.relative(1 - side) @ half.T
+        self.factors[side] = (1 - weight) * self.factors[side] + weight * seen
+
+        squares, weight = (p.T @ grad @ q) ** 2, count and young(count, 0.997)
+        if self.squares is None:
+            for each, lines in enumerate((squares, squares.T)):
+                seen = (lines / self.relative(1 - each)).mean(1)
+                self.variances[each] = (1 - weight) * self.variances[each] + weight * seen
+            v = np.outer(self.relative(0), self.relative(1)) * self.variances[0].mean()
+        else:
+            self.squares = (1 - weight) * self.squares + weight * squares
+            v = self.squares + 1e-8 * grad_mean_square
+        u = p.T @ momentum @ q / np.sqrt(v)
+        table = max(u.shape) > max(16384, 4 * min(u.shape))
+        u = p @ (newton_schulz(u) if min(u.shape) >= 24 and count and not table else u) @ q.T
+
+        pair_end = t + t % 2
+        if self.blocks[side] and math.isqrt(4 * pair_end) > math.isqrt(4 * (pair_end - 2)):
+            self.refresh(side, grad.any(0))
+        return u
+
+    def refresh(self, side, active):
+        basis, carry = self.bases[side].copy(), np.zeros_like(self.bases[side])
+        for lines, size in self.blocks[side]:
+            factor, old = self.factors[side][lines, lines], basis[lines, lines]
+            old = old / np.linalg.norm(old, axis=1, keepdims=True)
+            factor, scales = factor * size / np.trace(factor), np.ones(len(factor))
+            if side == 1:
+                variances = np.diag(factor) + 1e-12
+                median = statistics.median_low([*variances[active[lines]]] or [math.inf])
+                scales = np.minimum(4 * median / variances, 1) ** 0.25
+                factor = factor * np.outer(scales, scales)
+                factor *= size / np.trace(factor)
+            new = np.linalg.qr(factor @ old + 1e-4 * old)[0]
+            carry[lines, lines], basis[lines, lines] = (new.T @ old) ** 2, scales[:, None] * new
+        self.bases[side] = basis
+        if self.squares is None:
+            self.variances[side] = carry @ self.variances[side]
+        else:
+            self.squares = self.squares @ carry.T if side else carry @ self.squares
+            self.variances = [self.squares.mean(1), self.squares.mean(0)]
+
+
+class Track:
+    """One tensor's run."""
+
+    def __init__(self, w, trained, alone, steps_left):
+        self.w, self.start, self.average = w, w.copy(), w.copy()
+        self.shape, self.is_matrix = stack_shape(w), w.ndim >= 2 and w.size >= 2
+        depth, rows, columns = self.shape
+        own, usual = rms(w.reshape(self.shape)[0]), 1 / math.sqrt(3 * columns)
+        self.reference, self.size = 0, 0.005
+        if self.is_matrix:
+            self.size = 0.16 * (0.06 if own < min(usual, 0.1) / 30 else math.sqrt(own * usual))
+            depthwise = w.ndim > 2 and depth == 1 and w.shape[1] == 1
+            self.soaps = [Soap(rows, columns, w.size >= 2**16, depthwise) for _ in range(depth)]
+        elif alone and w.size < 32 and own:
+            self.reference, self.size = own, 0.04 * own
+        if trained:
+            self.size *= min(8 / min(rows, columns), 0.3) if min(rows, columns) >= 4 else 0.1
+        self.size *= max(500 / steps_left, 1) ** 0.4
+        self.trained, self.t, self.unit = trained, 0, math.inf
+        self.momentum = self.squares = self.mean_square = self.update_square = 0
+        self.cosine_square = self.streak = self.rounds = self.swell = self.surge = 0
+
+    def clipped(self, grad):
+        if self.t <= 3:
+            self.unit = min(self.unit, rms(grad))
+        grad = grad / self.unit
+        if self.t > 1:
+            grad = grad * min(1, math.sqrt(max(self.t, 9) * self.mean_square) / rms(grad))
+        self.mean_square += 4 / (self.t + 3) * (rms(grad) ** 2 - self.mean_square)
+        return grad
+
+    def bet(self, grad, weight):
+        back = self.start - self.w
+        cosine = np.sum(grad * back) / np.linalg.norm(grad) / np.linalg.norm(back)
+        self.cosine_square += 8 / (self.t + 6) * (cosine**2 - self.cosine_square)
+        coin = rms(grad) * cosine / math.sqrt(self.mean_square * self.cosine_square)
+        self.streak += 0.1 * (coin - self.streak)
+        self.rounds += weight * (1 - np.clip(self.streak, 0, 1) ** 2 + 4 * min(self.streak, 0) ** 2)
+        self.swell += 0.1 * (rms(grad) ** 2 / self.mean_square - self.swell)
+        if coin > 0 and self.swell > 1:
+            coin /= 4 * self.swell - 3
+        self.size *= math.exp(1.6 * weight * coin / (self.rounds + 16))
+
+    def direction(self, grad):
+        self.momentum += max(1 / self.t, 0.3) * (grad - self.momentum)
+        ahead = 0.7 * self.momentum + 0.3 * grad
+        if not self.is_matrix:
+            self.squares += young(self.t, 0.997) * (grad**2 - self.squares)
+            return ahead / np.sqrt(self.squares)
+        pairs = zip(self.soaps, grad.reshape(self.shape), ahead.reshape(self.shape), strict=True)
+        u = np.stack([soap(g, m, self.mean_square, self.t) for soap, g, m in pairs]).reshape(
+            grad.shape
+        )
+        self.update_square += 2 / (self.t + 1) * (rms(u) ** 2 - self.update_square)
+        return (self.momentum != 0) * u / (4 * max(math.sqrt(self.update_square), rms(u) / 3))
+
+    def step(self, grad, gamma, lr, weight_decay, epoch, cap):
+        self.t += 1
+        gamma, grad = gamma * min(self.t / 5, 1), self.clipped(grad)
+        self.surge += 0.25 * ((rms(grad) ** 2 > 4 * self.mean_square) - self.surge)
+        if self.surge > 0.75 and self.t > 20:
+            self.t, self.rounds = 20, min(self.rounds, 20)
+        if self.t > 1:
+            self.bet(grad, gamma / lr**0.7 / (1 + (self.t / epoch) ** 2))
+        size = self.size = min(self.size, cap)
+        if self.reference:
+            own = np.maximum(abs(self.w), np.where(self.start == 0, 0.2, abs(self.start)))
+            size = np.minimum(size * own / self.reference, cap)
+        if weight_decay:
+            self.w *= 1 - gamma * self.size * weight_decay
+        elif self.is_matrix and not self.trained:
+            self.w *= 1 - gamma / (2 * epoch)
+        self.w -= gamma * size * self.direction(grad)
+        self.average += 12 / (self.t + 11) * (self.w - self.average)
+
+
+class Reference:
+    """Trains the arrays `weights` in place."""
+
+    def __init__(self, weights, total_steps=None, weight_decay=0, epochs=None, max_step_size=None):
+        self.weights, self.total, self.tracks, self.taken = weights, total_steps, {}, 0
+        epoch = max(total_steps / min(epochs, 20), 25) if epochs else math.inf
+        self.options = weight_decay, epoch, max_step_size or math.inf
+
+    def welcome(self, joining):
+        shapes = {n: stack_shape(self.weights[n]) for n in joining}
+        shown = {n: shows_training(self.weights[n].reshape(shapes[n])[0]) for n in joining}
+        majority = sum(self.weights[n].size * (1 if shown[n] else -1) for n in joining) > 0
+        alone = all(w.ndim < 2 or w.size < 2 for w in self.weights)
+        for n in joining:
+            small = min(shapes[n][1:]) < 4 or max(shapes[n][1:]) < 32
+            left = self.total - self.taken if self.total else math.inf
+            self.tracks[n] = Track(self.weights[n], shown[n] or (small and majority), alone, left)
+
+    def step(self, grads, lr=1.0):
+        """`grads` maps the numbers of some weights to their gradients."""
+        if not all(np.isfinite(grad).all() for grad in grads.values()):
+            for track in (self.tracks[n] for n in grads if self.tracks[n].is_matrix):
+                for soap in track.soaps:
+                    soap(np.zeros(track.shape[1:]), np.zeros(track.shape[1:]), track.mean_square, 0)
+            return
+        self.welcome(grads.keys() - self.tracks.keys())
+        own = min((self.total - self.taken) / (0.6 * self.total), 1) if self.total else 1
+        self.taken += 1
+        for n, grad in grads.items():
+            self.tracks[n].step(grad, min(own, lr), lr, *self.options)
