@@ -20,8 +20,8 @@ from dataclasses import replace
 import torch
 
 import coinstep
-from coinstep.lab.demo import mnist_task
-from coinstep.lab.mnist import load_mnist
+from coinstep.lab.demos.classics import mnist_task
+from coinstep.lab.demos.mnist import load_mnist
 
 MOST_OVERHEAD = 0.05
 LEAST_SPEED_UP = 1.7

@@ -22,7 +22,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import coinstep
-from coinstep.lab import mnist
+from coinstep.lab.demos import mnist
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MODULES = ("os", "decimal", "logging", "statistics", "argparse", "pathlib", "ipaddress")

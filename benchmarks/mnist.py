@@ -20,9 +20,9 @@ from torch import nn
 
 import coinstep
 from coinstep.lab import Run, Task, train
-from coinstep.lab.demo import error_rate
+from coinstep.lab.demos.classics import error_rate
+from coinstep.lab.demos.mnist import download_mnist, load_mnist
 from coinstep.lab.files import write_atomically
-from coinstep.lab.mnist import download_mnist, load_mnist
 
 BATCH_SIZE = 100
 # The rivals' rates are those of the replication at github.com/anandsaha/nips.cocob.pytorch.

@@ -38,6 +38,8 @@ def public_objects() -> dict[str, Any]:
         "integrations.lightning.StepSizeCallback": lightning.StepSizeCallback,
         "integrations.unwrap": unwrap,
         "lab.Report": lab.Report,
+        "directions.Direction": directions.Direction,
+        "step_sizes.StepSizeRule": step_sizes.StepSizeRule,
     }
     return found | {f"coinstep.{name}": part for name, part in parts.items()}
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from coinstep.lab.mnist import load_mnist
+from coinstep.lab.demos.mnist import load_mnist
 
 Pair = tuple[Tensor, Tensor]
 CLOTHES = Path("/usr/share/datasets/fashion-mnist")

@@ -56,14 +56,20 @@ class Job:
             return task.train(optimize, steps, seed)
 
         def build_model() -> nn.Module:
-            models.append(task.build())
-            for part in models[0].modules():
-                if isinstance(part, Clock):
-                    part.steps = steps
+            models.append(model_for(task, steps))
             return models[0]
 
         watched = dataclasses.replace(task, model=build_model, validations=1)
         return train(watched, lambda _: optimize(models[0]), seed=seed, steps=steps).loss
+
+
+def model_for(task: Task, steps: int) -> nn.Module:
+    """A new model, whose clocks know the length of the run."""
+    model = task.build()
+    for part in model.modules():
+        if isinstance(part, Clock):
+            part.steps = steps
+    return model
 
 
 @lru_cache(maxsize=1)

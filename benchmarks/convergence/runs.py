@@ -1,6 +1,5 @@
-"""Runs contenders on jobs, sweeps rates, and keeps every result in a file of JSON lines."""
+"""Runs contenders on jobs, with the sweep and the store of `coinstep.compare`."""
 
-import json
 import math
 import time
 from pathlib import Path
@@ -10,10 +9,14 @@ import jobs  # noqa: F401  (importing it fills JOBS)
 from contenders import CONTENDERS, Contender
 from job import JOBS, Job
 
+from coinstep.lab import Run
+from coinstep.lab.cache.store import RunStore
+from coinstep.lab.race.sweep import Sweep
+
 
 def measure(
     job: Job, contender: Contender, seed: int, share: float = 1, timed: bool = False, **options
-) -> dict:
+) -> Run:
     """One run, of `share` of the job's steps: its held-out loss and processor seconds.
 
     `timed` only marks the runs that were made with nothing else running.
@@ -30,7 +33,9 @@ def measure(
     loss = job.train(optimize, steps, seed)
     # The first step loads kernels, once in a process, so it is charged like the others.
     seconds = (clock[-1] - clock[0]) * len(clock) / max(1, len(clock) - 1)
-    return {"loss": float(f"{loss:.6g}"), "seconds": round(seconds, 3), "steps": steps}
+    status = "finished" if math.isfinite(loss) else "diverged"
+    curves = {"steps": [steps], "times": [round(seconds, 3)], "train_losses": [math.nan]}
+    return Run(float(f"{loss:.6g}"), status=status, **curves)
 
 
 class NotRun(LookupError):
@@ -41,51 +46,32 @@ class Results:
     """Finished runs. Asking for one that is not in the file runs it and appends it."""
 
     def __init__(self, path: Path, *, train: bool = True) -> None:
-        self.path, self.train = path, train
-        lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
-        self.rows = [json.loads(line) for line in lines]
+        self.store, self.train = RunStore(path), train
 
     def forget(self, names: list[str]) -> None:
         """Drop the runs of these jobs and contenders."""
-        self.rows = [row for row in self.rows if not {row["job"], row["by"]} & set(names)]
-        self.path.write_text("".join(json.dumps(row) + "\n" for row in self.rows), encoding="utf-8")
+        self.store.discard(lambda key: key["job"] in names or key["by"] in names)
 
-    def run(self, job: str, by: str, seed: int, **options) -> dict:
-        for row in self.rows:
-            if (row["job"], row["by"], row["seed"], row["with"]) == (job, by, seed, options):
-                return row
+    def run(self, job: str, by: str, seed: int, **options) -> Run:
         key = {"job": job, "by": by, "with": options, "seed": seed}
-        if not self.train:
-            raise NotRun(key)
-        row = key | measure(JOBS[job], CONTENDERS[by], seed, **options)
-        self.rows.append(row)
-        with self.path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(row) + "\n")
-        return row
+        if (run := self.store.get(key)) is None:
+            if not self.train:
+                raise NotRun(key)
+            self.store.put(key, run := measure(JOBS[job], CONTENDERS[by], seed, **options))
+        return run
 
     def losses(self, job: str, by: str, seeds=None, **options) -> list[float]:
-        return [self.run(job, by, seed, **options)["loss"] for seed in seeds or JOBS[job].seeds]
+        return [self.run(job, by, seed, **options).loss for seed in seeds or JOBS[job].seeds]
 
     def loss(self, job: str, by: str, seeds=None, **options) -> float:
         return mean(self.losses(job, by, seeds, **options))
 
     def walk(self, job: str, by: str, start: float, **recipe) -> list[dict]:
         """Try rates half a decade apart, on one seed, until the best lies inside the grid."""
-
-        def setting(notch: int) -> dict:
-            return {"lr": float(f"{10 ** (notch / 2):.3g}"), **recipe}
-
-        def loss(notch: int) -> float:
-            return self.loss(job, by, [0], **setting(notch))
-
-        best = round(2 * math.log10(start))
-        tried = {best}
-        while not {best - 1, best + 1} <= tried:
-            tried |= {best - 1, best + 1}
-            best = min(sorted(tried), key=loss)
-            if math.isinf(loss(best)) and best < -20:
-                raise RuntimeError(f"{by} diverges on {job} at every rate")
-        return [setting(notch) for notch in sorted(tried)]
+        sweep = Sweep([], start, reach=1, grid=lambda notch: float(f"{10 ** (notch / 2):.3g}"))
+        while attempts := sweep.wanted():
+            sweep.runs |= {(lr, s): self.run(job, by, s, lr=lr, **recipe) for lr, s in attempts}
+        return [{"lr": lr, **recipe} for lr in sweep.tried()]
 
     def grid(self, job: str, by: str) -> list[dict]:
         """AdamW walks with each of the job's recipes, and Muon with the winner's."""

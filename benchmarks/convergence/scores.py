@@ -9,7 +9,7 @@ from contenders import ABLATIONS, DEFAULT_ADAM, HOSTED, LOW_START, OPEN_ENDED, R
 from runs import JOBS, Results
 
 FIRST = [0]
-"""The side studies use the first seed alone."""
+"""The side studies use the first seed alone, except that of a low start."""
 LONG_RUN, SLOW_STEP = 500, 0.005
 """From these steps a low start is tried, and from these seconds a step, a race at equal time."""
 TIMED = {"share": 0.25, "timed": True}
@@ -51,8 +51,9 @@ def over_auto(results: Results, job: str, by: str, share: float = 1, **options) 
 
 
 def low_start(results: Results, job: str) -> float | None:
-    long = results.run(job, "Auto", 0)["steps"] >= LONG_RUN
-    return over_auto(results, job, LOW_START) if long else None
+    if not _is_cheap(job) or results.run(job, "Auto", 0).steps[-1] < LONG_RUN:
+        return None
+    return results.loss(job, LOW_START) / results.loss(job, "Auto")
 
 
 def rival(results: Results, job: str, by: str) -> float | None:
@@ -65,13 +66,13 @@ def rival(results: Results, job: str, by: str) -> float | None:
 def adamw_step(results: Results, job: str) -> float:
     """The seconds of a step of training with fused AdamW."""
     run = results.run(job, "AdamW", 0, **results.best(job, "AdamW"), **TIMED)
-    return run["seconds"] / run["steps"]
+    return run.seconds / run.steps[-1]
 
 
 def cost(results: Results, job: str) -> float:
     """The time of a step of training with Auto, over that with fused AdamW."""
     usual, run = adamw_step(results, job), results.run(job, "Auto", 0, **TIMED)
-    return run["seconds"] / run["steps"] / usual
+    return run.seconds / run.steps[-1] / usual
 
 
 def at_equal_time(results: Results, job: str) -> float | None:

@@ -20,7 +20,7 @@ from .optimizers.sgd import SGD
 from .schedules import CosineDecay, Scheduler
 
 if TYPE_CHECKING:
-    from .lab import Contender, Task, compare
+    from .lab import Contender, Metric, Task, compare
 
 __all__ = [
     "COCOB",
@@ -34,6 +34,7 @@ __all__ = [
     "AutoConfig",
     "Contender",
     "CosineDecay",
+    "Metric",
     "Muon",
     "Prodigy",
     "RMSprop",
@@ -47,7 +48,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # The lab and Keras are slow to import, and training needs neither.
-    if name in ("Contender", "Task", "compare"):
+    if name in ("Contender", "Metric", "Task", "compare"):
         return getattr(import_module(".lab", __name__), name)
     if name == "keras":
         return import_module(".keras", __name__)

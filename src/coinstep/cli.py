@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Literal, NoReturn
 
 import typer
 from rich.console import Console
@@ -13,10 +13,13 @@ from typer import Argument, Option
 
 import coinstep
 
-from .lab import LabError, Task, demo, mnist, race
+from . import lab
+from .lab import LabError, Task
+from .lab.demos import classics, mnist
 from .lab.errors import one_line, printable
-from .lab.jobs import load_task
-from .lab.report import PAGE_FILE, PICTURE_FILE, RESULTS_FILE
+from .lab.race.compare import DEFAULT_OUT
+from .lab.report.report import PAGE_FILE, PICTURE_FILE, RESULTS_FILE
+from .lab.task.loading import load_task, split_address
 
 app = typer.Typer(
     help="Find the optimizer for your model, and see why.",
@@ -33,11 +36,25 @@ def compare(
     task: Annotated[
         str | None, Argument(help="Such as my_job.py:task. Without one, the task is MNIST.")
     ] = None,
+    arguments: Annotated[
+        list[str] | None, Argument(help="After --, the job's own command line.")
+    ] = None,
     contender: Annotated[
         list[str] | None, Option("--contender", "-c", help=f"{CONTENDER_HELP} Repeat for each.")
     ] = None,
-    out: Annotated[Path, Option(help="The folder for results.")] = Path(race.DEFAULT_OUT),
-    seeds: Annotated[int, Option(help="Runs of each contender's best setting.")] = 3,
+    out: Annotated[Path, Option(help="The folder for results.")] = Path(DEFAULT_OUT),
+    rank_by: Annotated[
+        str, Option(help="loss, or a metric of the task. Add :max or :min if it has no direction.")
+    ] = "loss",
+    checkpoint: Annotated[
+        Literal["last", "best"], Option(help="Which checkpoint of each run counts.")
+    ] = "last",
+    seeds: Annotated[
+        int | None, Option(help="Runs of each best setting. By default up to 3, to break ties.")
+    ] = None,
+    thorough: Annotated[
+        bool, Option("--thorough", help="Wider sweeps, no early stops, and 3 seeds for all.")
+    ] = False,
     steps: Annotated[int | None, Option(help="The length of a run, if not the task's.")] = None,
     jobs: Annotated[
         int | None, Option("--jobs", "-j", help="Runs at once. By default one per GPU or core.")
@@ -49,19 +66,27 @@ def compare(
     download: Annotated[bool, Option("--download", help="Fetch the full MNIST (12 MB).")] = False,
 ) -> None:
     """Race optimizers on a task. The same command resumes a race that was stopped."""
-    job = _choose_task(task, data, download)
+    # The job may change the directory, and may parse a command line at any time.
+    folder, ours = out.expanduser().absolute(), sys.argv
+    sys.argv = [split_address(task or "mnist")[0], *(arguments or ())]
     try:
-        report = race.compare(
+        job = _choose_task(task, data, download)
+        report = lab.compare(
             job if steps is None else replace(job, steps=steps),
-            contender or (None if task else demo.mnist_contenders()),
+            contender or (None if task else classics.mnist_contenders()),
+            rank_by=rank_by,
+            checkpoint=checkpoint,
             seeds=seeds,
-            out=out,
+            thorough=thorough,
+            out=folder,
             jobs=jobs,
             devices=device or None,
         )
     except KeyboardInterrupt:
         print(f"Stopped. Finished runs are in {out}; the same command resumes.", file=sys.stderr)
         raise
+    finally:
+        sys.argv = ours
     Console(width=None if sys.stdout.isatty() else 200).print(report)
     if report.winners:
         print(f"\n{report.winners[0].code}")
@@ -128,7 +153,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 def _choose_task(address: str | None, data: Path | None, download: bool) -> Task:
     if address is None:
         folder = mnist.download_mnist(data) if download else data or mnist.SUBSET
-        return demo.mnist_task(*mnist.load_mnist(folder))
+        return classics.mnist_task(*mnist.load_mnist(folder))
     if data or download:
         raise LabError("--data and --download are for MNIST; a task of your own brings its data")
     return load_task(address)

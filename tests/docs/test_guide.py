@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from coinstep.cli import app
-from coinstep.lab import pictures
-from coinstep.lab.surfaces import SURFACES
+from coinstep.lab.demos import pictures
+from coinstep.lab.demos.surfaces import SURFACES
 
 ROOT = Path(__file__).parents[2]
 GUIDE = (ROOT / "docs" / "guide.md").read_text(encoding="utf-8")

@@ -7,6 +7,7 @@ from torch import nn
 
 from coinstep.cli import main
 from coinstep.lab import Task, compare
+from coinstep.lab.origins import users_modules
 
 
 @pytest.fixture
@@ -33,8 +34,8 @@ def make_task(points):
 @pytest.fixture
 def race(monkeypatch):
     """`compare` in this process, without the charts, which take longer than these races."""
-    monkeypatch.setattr("coinstep.lab.charts.Chart.svg", lambda chart: "")
-    monkeypatch.setattr("coinstep.lab.charts.picture", lambda report: b"")
+    monkeypatch.setattr("coinstep.lab.report.charts.Chart.svg", lambda chart: "")
+    monkeypatch.setattr("coinstep.lab.report.charts.picture", lambda report: b"")
 
     def run(task, contenders, **options):
         return compare(task, contenders, **{"out": None, "jobs": 1, "progress": False} | options)
@@ -50,13 +51,13 @@ def write(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
 
     def write_file(name, text):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(textwrap.dedent(text))
         sys.modules.pop(name.removesuffix(".py"), None)
 
     yield write_file
-    for path in tmp_path.glob("*.py"):
-        if str(tmp_path) in str(getattr(sys.modules.get(path.stem), "__file__", "")):
-            del sys.modules[path.stem]
+    for name in [name for name, file in users_modules().items() if str(tmp_path) in file]:
+        del sys.modules[name]
 
 
 @pytest.fixture

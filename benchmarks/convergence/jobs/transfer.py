@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from coinstep.lab import train
-from coinstep.lab.seeds import seeded
 from coinstep.lab.task import Task
+from coinstep.lab.task.seeds import seeded
 
 
 @job("fine-tune", seeds=(0, 1), recipes=USUAL[:1], rate=1e-4)

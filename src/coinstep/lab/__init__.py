@@ -1,11 +1,18 @@
 """Race optimizers on a training job, and draw what they did."""
 
-from .contenders import Contender
 from .errors import LabError
-from .race import compare
-from .report import Report
-from .standings import Standing
-from .task import Task
-from .training import Run, train
+from .race import Contender, compare
+from .report import Report, Standing
+from .task import Metric, Run, Task, train
 
-__all__ = ["Contender", "LabError", "Report", "Run", "Standing", "Task", "compare", "train"]
+__all__ = [
+    "Contender",
+    "LabError",
+    "Metric",
+    "Report",
+    "Run",
+    "Standing",
+    "Task",
+    "compare",
+    "train",
+]

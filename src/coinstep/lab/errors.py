@@ -59,7 +59,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"; choose from {', '.join(by_lower.values())}" if by_lower else ""
 
 
-def require_count(name: str, value: object) -> None:
-    """Refuse anything but a whole number of at least 1."""
-    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-        raise LabError(f"{name} must be a whole number of at least 1, not {value!r}")
+def require_count(name: str, value: object, most: int) -> None:
+    """Refuse anything but a whole number from 1 to `most`."""
+    if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= most:
+        raise LabError(f"{name} must be a whole number from 1 to {most:,}, not {value!r:.40}")

@@ -3,8 +3,13 @@
 import os
 import sys
 import sysconfig
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from types import ModuleType
+
+import cloudpickle
 
 _LIBRARY_FOLDERS = (Path(sysconfig.get_path("stdlib")), Path(__file__).parent.parent)
 
@@ -30,12 +35,37 @@ def is_library(module_name: str | None) -> bool:
     return not filename or is_library_file(filename)
 
 
+def users_modules() -> dict[str, str]:
+    """The name and the file of each loaded module that is no library's, and not the script."""
+    found = {}
+    for name, module in list(sys.modules.items()):
+        # Asking a lazy module for an attribute can import all of it.
+        filename = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+        script = module is sys.modules.get("__main__")
+        if isinstance(filename, str) and not script and not is_library_file(filename):
+            found[name] = filename
+    return {name: file for name, file in found.items() if not is_library(name)}
+
+
 def belongs_to_the_job(module_name: str) -> bool:
-    """Whether a module is a loose file, or in a package in the current folder or the script's."""
+    """Whether a user's module is a loose file, or in a package beside the job or the script."""
     package = sys.modules.get(module_name.partition(".")[0])
-    if module_name not in sys.modules or is_library(module_name) or module_name == "__main__":
-        return False
-    homes = Path.cwd(), Path(sys.path[0] or os.curdir).resolve()
+    homes = Path.cwd(), *(Path(folder or os.curdir).resolve() for folder in sys.path[:3])
     return all(
         Path(folder).resolve().parent in homes for folder in getattr(package, "__path__", ())
     )
+
+
+@contextmanager
+def pickled_by_value(module_names: Iterable[str]) -> Iterator[None]:
+    """Within the block, cloudpickle saves the code of these modules, and not just its names."""
+    modules = [sys.modules[name] for name in module_names]
+    known = cloudpickle.list_registry_pickle_by_value()
+    modules = list({m for m in modules if m.__name__ in sys.modules and m.__name__ not in known})
+    for module in modules:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)

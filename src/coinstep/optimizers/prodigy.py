@@ -242,7 +242,8 @@ class Prodigy(FreeOptimizer):
             # A tensor with no squares has yet to move. It may have been loaded after a dummy step.
             for param, state in bucket.newcomers():
                 note_start(state["p0"], param, stride, unless=state["exp_avg_sq"])
-            options = common | {"lr": bucket.lr, "safeguard": bool(group["safeguard_warmup"])}
+            options = dict(common, lr=bucket.lr)
+            options["safeguard"] = bool(group["safeguard_warmup"])
             options["coupled"] = None if group["decouple"] else unless_zero(group["weight_decay"])
             sample = Sample(bucket, stride, "s", "p0") if stride > 1 else None
             found = (sample or bucket).run(measure, d=old.d, k=old.k, gain=old.boost, **options)

@@ -13,7 +13,7 @@ from .._engine import TINY
 
 
 class StepSizeRule(Protocol):
-    """A frozen set of settings."""
+    """What `Auto` asks of a step-size rule. Write it as a frozen dataclass."""
 
     state: ClassVar[tuple[str, ...]]
     """The numbers that it keeps for each tensor. They start at 0."""

@@ -1,0 +1,1 @@
+"""Saved runs, and the evidence that one still holds."""

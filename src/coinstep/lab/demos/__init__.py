@@ -1,0 +1,1 @@
+"""The built-in race on MNIST, and pictures of optimizers and schedules."""
