@@ -22,6 +22,7 @@ bench: $(VENV)/.dev  ## Measure the step figures of docs/performance.md again, a
 		--dtypes float32 bfloat16 float16 --out benchmarks/step/results.json
 	$(BIN)/python benchmarks/step/page.py
 	$(BIN)/python benchmarks/fill.py docs/performance.md changing $(BIN)/python benchmarks/step/changing.py
+	$(BIN)/python benchmarks/fill.py docs/performance.md fusion $(BIN)/python benchmarks/step/fusion.py
 	$(BIN)/python benchmarks/fill.py docs/gpu.md budgets $(BIN)/python benchmarks/step/budgets.py
 
 bench-avx2: export ATEN_CPU_CAPABILITY := avx2

@@ -150,3 +150,23 @@ def draw(results: Results, path: Path) -> None:
     figure.supxlabel("held-out loss / swept AdamW's (lower is better)")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=2)
     figure.savefig(path, dpi=90)
+
+
+def draw_headline(results: Results, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure, low = Figure(figsize=(9, 2.3), layout="constrained"), 0.5
+    panels = {"jobs that had no part in its design": UNSEEN, "jobs that had": DESIGN}
+    widths = list(map(len, panels.values()))
+    both = figure.subplots(1, 2, sharey=True, width_ratios=widths)
+    for axes, (title, names) in zip(both, panels.items(), strict=True):
+        ratios = sorted(column(results, scores.ratio, names).values())
+        colours = ["#0072b2" if ratio <= 1 else "#d55e00" for ratio in ratios]
+        axes.bar(range(len(ratios)), [max(r, low) - 1 for r in ratios], bottom=1, color=colours)
+        axes.axhline(1, color="black", linewidth=1)
+        axes.set_xticks([])
+        axes.set_xlabel(f"{len(ratios)} {title}")
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    both[0].set_yticks([low, 0.75, 1, 1.25], [f"≤ {low}", "0.75", "1", "1.25"])
+    figure.suptitle("Held-out loss of one run of Auto / best of an AdamW sweep, at equal steps")
+    figure.savefig(path, dpi=100)

@@ -57,6 +57,7 @@ def main() -> None:
     print(*(f"## {name}\n\n{text}" for name, text in tables.items()), sep="\n\n")
     if options.docs:
         report.draw(finished, DOCS / "images" / "auto.png")
+        report.draw_headline(finished, DOCS / "images" / "headline.png")
         for page in DOCS.glob("*.md"):
             text = page.read_text(encoding="utf-8")
             filled = MARKED.sub(lambda found: f"{found[1]}{tables[found[2]]}\n", text)

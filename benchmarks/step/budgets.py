@@ -8,6 +8,7 @@ import sys
 import weakref
 from functools import partial
 from statistics import median
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -15,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import coinstep
+from coinstep._engine.eager import TorchLane
 
 GPT2_BLOCK = [(768, 2304), (768, 768), (768, 3072), (3072, 768), (2304,), (3072,), *[(768,)] * 6]
 LLAMA_BLOCK = [*[(4096, 4096), (1024, 4096), (14336, 4096), (4096,)] * 2, (4096, 14336)]
@@ -47,7 +49,18 @@ def on_device(things):
 class Meter(TorchDispatchMode):
     """Follows the memory that is allocated under it, and counts what each operation touches."""
 
-    operations = moved = held = peak = 0
+    operations = saved_by_fusing = moved = held = peak = 0
+
+    def counting_passes(self):
+        """A fused pass is one launch, and one more if it has sums to add up."""
+        run = TorchLane.run
+
+        def counted(lane, program, *args):
+            before, sums = self.operations, run(lane, program, *args)
+            self.saved_by_fusing += self.operations - before - (2 if program.terms else 1)
+            return sums
+
+        return patch.object(TorchLane, "run", counted)
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **(kwargs or {}))
@@ -78,27 +91,30 @@ def measure(build, shapes, dtype):
     for param in params:
         param.grad = torch.empty_like(param)
     optimizer, steps = build(params), []
-    with Meter() as meter:
+    with Meter() as meter, meter.counting_passes():
         for step in range(5):
             if step == 2:
                 # Far enough into a run that most steps refresh no basis.
                 for state in optimizer.state.values():
                     state.get("age", torch.zeros(())).fill_(1000)
                 optimizer.__setstate__(optimizer.__getstate__())
-            meter.operations = meter.moved = 0
+            meter.operations = meter.saved_by_fusing = meter.moved = 0
             optimizer.step()
-            steps.append((meter.operations, meter.moved))
+            steps.append((meter.operations, meter.operations - meter.saved_by_fusing, meter.moved))
     state = on_device(list(optimizer.state.values()))
     kept = sum({id(s := t.untyped_storage()): s.nbytes() for t in state}.values())
-    operations, moved = map(median, zip(*steps[2:], strict=True))
+    operations, fused, moved = map(median, zip(*steps[2:], strict=True))
     size = sum(param.numel() for param in params)
     per_weight = (f"{count / size:.1f}" for count in (moved, kept, meter.peak))
-    return f"{operations:,}", *per_weight, f"{(meter.peak - kept) / 2**30:.2f} GiB"
+    temporaries = f"{(meter.peak - kept) / 2**30:.2f} GiB"
+    return f"{operations:,}", f"{fused:,}", *per_weight, temporaries
 
 
 def main():
-    print("| shapes | optimizer | operations | moved, B | state, B | peak, B | temporaries |")
-    print("| --- " * 7 + "|")
+    print(
+        "| shapes | optimizer | operations | fused | moved, B | state, B | peak, B | temporaries |"
+    )
+    print("| --- " * 8 + "|")
     for model, (shapes, dtype) in MODELS.items():
         for name, build in OPTIMIZERS.items():
             if all(word in f"{model} {name}" for word in sys.argv[1:]):

@@ -53,6 +53,13 @@ def test_each_link_within_the_project_leads_to_a_file(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@over_pages(PAGES)
+def test_each_link_to_a_section_leads_to_a_heading(page):
+    for file, anchor in re.findall(r"\]\(([^)#:]*)#([^)]+)\)", read(page)):
+        headings = re.findall(r"^#+ (.*)", read(page.parent / (file or page.name)), re.MULTILINE)
+        assert anchor in {re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings}
+
+
 def test_the_reference_has_every_public_name_with_its_arguments_and_example():
     written = runpy.run_path(str(ROOT / "docs" / "make_api.py"))["reference"]()
     headings = re.compile(r"^## `coinstep\.(.+)`$", re.MULTILINE)

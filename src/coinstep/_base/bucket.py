@@ -82,8 +82,9 @@ class ParamBucket:
             self._tables[()].guard_rows()
             self._divisible = True
         if active is not None:
-            params, grads = [params[row] for row in active], [grads[row] for row in active]
-        held: list[Any] = list(map(states.get, params))
+            params, grads = (list(map(each.__getitem__, active)) for each in (params, grads))
+        # Hashing a tensor is slow enough to show in plain SGD, which has no state.
+        held: list[Any] = list(map(states.get, params)) if self.keys else [{}] * len(params)
         try:
             columns = [params, grads, *(list(map(get, held)) for get in self._getters)]
         except (KeyError, TypeError):

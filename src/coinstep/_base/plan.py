@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from operator import attrgetter
+from itertools import compress, count, repeat
+from operator import attrgetter, is_, is_not
 from typing import Any, NamedTuple
 
 import torch
@@ -46,12 +47,20 @@ class _Plan:
             for place, row in enumerate(entry.rows or members)
         }
 
+    def is_for(self, params: Sequence[Tensor], present: list[int] | None) -> bool:
+        """Whether the parameters that have gradients are the ones that it knows in their places."""
+        if present is None:
+            return all(map(is_, self.params, params))
+        return all(map(is_, *(map(each.__getitem__, present) for each in (self.params, params))))
+
     def open(
         self, owner: OptimizerHooks, group: Group, grads: list[Any], present: list[int] | None
     ) -> list[ParamBucket] | None:
         """The buckets of the `present` rows, or of all. None if the plan no longer fits."""
         if present == self.members or (present is None and len(grads) == len(self.members)):
             chosen: Any = [(entry, None) for entry in self.entries]
+        elif len(self.entries) == 1 and self.entries[0].rows is None:
+            chosen = [(self.entries[0], present)]
         else:
             places = defaultdict(list)
             for row in present or range(len(grads)):
@@ -72,7 +81,7 @@ class _Plan:
 
 class Planner:
     def __init__(self) -> None:
-        self._plans: dict[tuple[int, ...], _Plan] = {}
+        self._plans: dict[tuple[int, int], _Plan] = {}
         self._rows = 0
         self._sparse: set[int] = set()
 
@@ -90,10 +99,11 @@ class Planner:
             if type(None) in map(type, grads):
                 if is_flat_shard(params[0]):
                     grads = list(map(_gradient_of_shard, params))
-                present = [row for row, grad in enumerate(grads) if grad is not None]
+                present = list(compress(count(), map(is_not, grads, repeat(None))))
             if not (params if present is None else present):
                 continue
-            plan = self._plans.get(tuple(map(id, params)))
+            plan = self._plans.get(_key(params))
+            plan = plan if plan and plan.is_for(params, present) else None
             opened.append((plan and plan.open(owner, group, grads, present)) or [])
             if not opened[-1]:
                 members = _members(owner, group, params, grads, plan)
@@ -144,16 +154,20 @@ class Planner:
         return entries
 
     def _remember(self, owner: OptimizerHooks, plan: _Plan) -> None:
-        key = tuple(map(id, plan.params))
-        self._rows += 0 if key in self._plans else len(key)
+        key = _key(plan.params)
+        self._rows += 0 if key in self._plans else len(plan.params)
         # Callers that keep replacing parameters must not pile up plans.
         known = max(sum(len(group["params"]) for group in owner.param_groups), len(owner.state))
         if self._rows > 3 * known + 8:
-            self._plans, self._rows = {}, len(key)
+            self._plans, self._rows = {}, len(plan.params)
         self._plans[key] = plan
         if any(entry.bucket.fresh for entry in plan.entries):
             # It has served its one step, and only its members are of use to the next plan.
             self._plans[key] = _Plan(plan.params, plan.members, [])
+
+
+def _key(params: Sequence[Tensor]) -> tuple[int, int]:
+    return id(params[0]), len(params)
 
 
 def _gradient_of_shard(param: Tensor) -> Tensor | None:

@@ -37,7 +37,7 @@ def disagreement(
         columns, vectors = held[: like.width], list(map(torch.stack, held[like.width :]))
         lane = type(like)(like.layout, list(range(len(SIZES))), columns, vectors)
         for number, column in enumerate(columns):
-            lane.point(number, [tensor.data_ptr() for tensor in column])
+            lane.point(number, [tensor.data_ptr() for tensor in column], None)
         gate = torch.ones_like(gate) if isinstance(gate, Tensor) else True
         sums = launch(lane, program, columns, numbers, gate, bool(program.stores), None)
         rows = zip(*columns, strict=True)

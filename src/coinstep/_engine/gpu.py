@@ -175,8 +175,8 @@ class TritonLane(RawLane):
         self._fallback.select(rows)
         self._uploaded.pop("addresses", None)
 
-    def point(self, column: int, addresses: list[int]) -> None:
-        super().point(column, addresses)
+    def point(self, column: int, addresses: list[int], changed: list[int] | None) -> None:
+        super().point(column, addresses, changed)
         self._uploaded.pop("addresses", None)
 
     def run(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor
@@ -50,8 +50,8 @@ class Lane(ABC):
         """Keep to these of its rows. None stands for all."""
         self.active = self.rows if rows is None else rows
 
-    def point(self, column: int, addresses: list[int]) -> None:  # noqa: B027
-        """Learn where a column of the whole table now lies."""
+    def point(self, column: int, addresses: list[int], changed: list[int] | None) -> None:  # noqa: B027
+        """Learn where a column of the whole table now lies. `changed` may name the new rows."""
 
     @abstractmethod
     def run(
@@ -77,6 +77,8 @@ class RawLane(Lane):
     def __init__(self, layout: Layout, rows: list[int], columns: Columns, vectors: Vectors) -> None:
         super().__init__(layout, rows, columns, vectors)
         self.addresses = np.ones((len(rows), len(layout) + 1), np.int64)
+        # One cell at a time, this is quicker than NumPy.
+        self._cells: Any = self.addresses.data
         self._row_numbers = np.array(rows)
         for column, vector in enumerate(vectors, self.width):
             self.addresses[:, column] = vector.data_ptr() + vector.itemsize * self._row_numbers
@@ -98,6 +100,11 @@ class RawLane(Lane):
             flags[row] = 1
         self.addresses[:, -1] = np.frombuffer(flags, np.uint8)[self._row_numbers]
 
-    def point(self, column: int, addresses: list[int]) -> None:
-        whole = len(addresses) == len(self.rows)
-        self.addresses[:, column] = addresses if whole else [addresses[row] for row in self.rows]
+    def point(self, column: int, addresses: list[int], changed: list[int] | None) -> None:
+        if len(addresses) > len(self.rows):
+            self.addresses[:, column] = [addresses[row] for row in self.rows]
+        elif changed is None:
+            self.addresses[:, column] = addresses
+        else:
+            for row in changed:
+                self._cells[row, column] = addresses[row]

@@ -77,7 +77,7 @@ class Table:
         if rows is None:
             alike = len(columns[0]) == self._length and fits(self._guard, *chain(*columns))
         else:
-            alike = all(map(fits, [self.row_guards[row] for row in rows], *columns))
+            alike = all(map(fits, _take(self.row_guards, rows), *columns))
         return alike and self._bind(columns, rows)
 
     def guard_rows(self) -> None:
@@ -123,17 +123,13 @@ class Table:
             known = self._addresses
             for number, column in enumerate(columns):
                 addresses = list(map(_address, column))
-                if rows is not None:
-                    if addresses == list(map(known[number].__getitem__, rows)):
-                        continue
-                    some, addresses = addresses, known[number].copy()
-                    for row, address in zip(rows, some, strict=True):
-                        addresses[row] = address
-                if number == len(known) or addresses != known[number]:
-                    if known and not number:
-                        return False
-                    self._point(number, addresses, column)
-                    known[number : number + 1] = [addresses]
+                if number == len(known):
+                    known.append([-1] * self._length)
+                elif addresses == (known[number] if rows is None else _take(known[number], rows)):
+                    continue
+                elif not number:
+                    return False
+                self._point(number, addresses, column, rows)
         if rows != self._rows:
             for lane in self.lanes:
                 own = rows is None or len(self.lanes) == 1
@@ -145,11 +141,17 @@ class Table:
         )
         return True
 
-    def _point(self, column: int, addresses: list[int], tensors: Sequence[Tensor]) -> None:
+    def _point(
+        self, column: int, addresses: list[int], tensors: Sequence[Tensor], rows: list[int] | None
+    ) -> None:
         if 0 in addresses and any(_freed(tensor) for tensor in tensors):
             raise RuntimeError(f"the memory of a {self.names[column]!r} tensor has been freed")
+        if rows is None:
+            self._addresses[column] = addresses
+        for row, address in zip(rows or (), addresses, strict=False):
+            self._addresses[column][row] = address
         for lane in self.lanes:
-            lane.point(column, addresses)
+            lane.point(column, self._addresses[column], rows)
 
     def _check(self, row: tuple[Tensor, ...]) -> None:
         for name, tensor in zip(self.names, row, strict=True):
@@ -170,6 +172,10 @@ class Table:
             and (name == COUNTER or same_order(tensor, first))
             for name, tensor in zip(self.names, row, strict=True)
         )
+
+
+def _take(items: list[Any], rows: list[int]) -> list[Any]:
+    return list(map(items.__getitem__, rows))
 
 
 def same_order(a: Tensor, b: Tensor) -> bool:

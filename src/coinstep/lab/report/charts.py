@@ -80,8 +80,8 @@ class Chart:
                 dotted = len(line.x) < 10 or self.name == "rates"
                 axes.plot(line.x, line.y, marker="o" if dotted else "", **look)
                 self._mark(axes, line, look | {"linestyle": "", "markersize": 6})
-        if typical := [value for value in self.typical if math.isfinite(value)]:
-            axes.set_ylim(_limits(values, max(typical), log_y))
+        typical = max(filter(math.isfinite, self.typical), default=values.max())
+        axes.set_ylim(_limits(values, typical, log_y))
         axes.set(xlabel=self.x_label, ylabel=self.y_label)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
