@@ -9,7 +9,7 @@ demo: $(VENV)/.package  ## Race the optimizers on MNIST digits.
 	$(BIN)/coinstep compare
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

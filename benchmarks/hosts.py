@@ -76,7 +76,7 @@ def train_in_halves(make_trainer, folder, steps):
         return trainer.evaluate()["eval_loss"]
 
 
-def trainer(cls, seed, folder=None, steps=40):
+def trainer(cls, seed, folder=None, steps=40, layers=6):
     """MiniLM tells which module a docstring is from."""
     import transformers
 
@@ -89,7 +89,7 @@ def trainer(cls, seed, folder=None, steps=40):
     def make(**options):
         torch.manual_seed(seed)
         return transformers.Trainer(
-            transformers.AutoModelForSequenceClassification.from_pretrained(MINILM, num_labels=7),
+            transformers.AutoModelForSequenceClassification.from_pretrained(MINILM, num_labels=7, num_hidden_layers=layers),
             transformers.TrainingArguments(seed=seed, **options),
             train_dataset=train,
             eval_dataset=test,
@@ -100,7 +100,7 @@ def trainer(cls, seed, folder=None, steps=40):
     return train_in_halves(make, folder, steps)
 
 
-def sentence_transformers(cls, seed, folder=None, steps=40):
+def sentence_transformers(cls, seed, folder=None, steps=40, layers=6):
     """MiniLM matches functions' names to their docstrings."""
     import sentence_transformers as host
     from datasets import Dataset
@@ -112,7 +112,7 @@ def sentence_transformers(cls, seed, folder=None, steps=40):
     )
 
     def make(**options):
-        model = host.SentenceTransformer(MINILM, device="cpu")
+        model = host.SentenceTransformer(MINILM, device="cpu", config_kwargs={"num_hidden_layers": layers})
         model.max_seq_length = 16
         return host.SentenceTransformerTrainer(
             model,

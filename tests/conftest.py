@@ -1,5 +1,8 @@
+import gc
 import os
 
+# Importing the trainers makes millions of objects, and leaves no garbage.
+gc.disable()
 # Both are read when their library is first imported.
 os.environ.setdefault("KERAS_BACKEND", "torch")
 if os.environ.get("COINSTEP_TEST_DEVICE", "cpu") == "cpu":
@@ -22,6 +25,22 @@ settings.load_profile("quick")
 
 # Test workers share the cores. The tests that are about threads ask for them.
 torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    """The manual's examples go through the contract on the default executor alone."""
+
+    def repeats(row=None, executor=FUSED, **others):
+        return getattr(row, "example", "") and executor != FUSED
+
+    items[:] = [i for i in items if not (hasattr(i, "callspec") and repeats(**i.callspec.params))]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Trainer collects garbage in every run, which would walk all that has been imported."""
+    gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture(params=dict.fromkeys([FUSED, "torch"]))

@@ -110,7 +110,7 @@ def paths(
     ),
 ) -> None:
     """Draw optimizers crossing small surfaces."""
-    from .lab.pictures import draw_paths
+    from .lab.demos.pictures import draw_paths
 
     print(f"Saved {draw_paths(out, contenders or (), surface or (), steps=steps, game=game)}.")
 
@@ -124,7 +124,7 @@ def schedule(
     out: Annotated[Path, Option(help=".png, .svg or .pdf.")] = Path("schedule.png"),
 ) -> None:
     """Plot learning-rate curves."""
-    from .lab.pictures import draw_schedule
+    from .lab.demos.pictures import draw_schedule
 
     print(f"Saved {draw_schedule(out, curves or (), steps=steps)}.")
 

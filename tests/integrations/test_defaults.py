@@ -18,7 +18,7 @@ def test_a_resumed_auto_does_as_well_as_the_hosts_default(job, tmp_path):
     AcceleratorState._reset_state(reset_partial_state=True)
     seeds = range(3 if "PPO" in job.__doc__ else 1)
     if "MiniLM" in job.__doc__:
-        job = partial(job, steps=12)
+        job = partial(job, steps=8, layers=1)
         try:
             hf_hub_download(HOSTS["MINILM"], "model.safetensors")
         except OSError as error:

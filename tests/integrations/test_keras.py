@@ -20,6 +20,7 @@ XLA = BACK_END != "torch"
 TOKENS = np.random.default_rng(0).integers(0, 12, (64, 3))
 TARGETS = np.sin(TOKENS).sum(1, keepdims=True).astype("float32")
 STEPS = np.arange(400)
+QUICK_COMPILES = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
 
 # Keras raises this itself, between torch and NumPy.
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
@@ -35,7 +36,7 @@ if BACK_END == "tensorflow":
 @pytest.mark.parametrize("back_end", ["tensorflow", "jax"])
 def test_this_file_on_another_back_end(back_end):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
-    environment = os.environ | {"KERAS_BACKEND": back_end}
+    environment = os.environ | {"KERAS_BACKEND": back_end, **QUICK_COMPILES}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     assert " passed" in done.stdout

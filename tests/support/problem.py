@@ -124,7 +124,9 @@ def python(code, *args, **env):
     """Start `code` in a new interpreter that can import these helpers."""
     paths = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **env}
-    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
+    # Collecting garbage would take a third of such a short life.
+    start = "import atexit, gc; gc.disable(); atexit.register(gc.freeze)\n"
+    command = [sys.executable, "-c", start + textwrap.dedent(code), *map(str, args)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen(command, env=env, text=True, **pipes)
 

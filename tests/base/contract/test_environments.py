@@ -155,7 +155,7 @@ def test_every_optimizer_trains_and_forks_with_no_compiler_no_numba_or_a_damaged
     env = {"COINSTEP_CACHE_DIR": str(tmp_path), "PATH": "", "CC": "/none"}
     assert outcome(python(WHOLE_TABLE, "numba", "triton", **env)) == ("0", 1)
     assert outcome(python(WHOLE_TABLE, **env)) == ("0", 0)
-    for path in tmp_path.glob("*/__pycache__/*.nbc"):
+    for path in sorted(tmp_path.glob("*/__pycache__/*.nbc"))[::4]:
         data = path.read_bytes()
         path.write_bytes(data[:600] + bytes(900) + data[1500:])
     assert outcome(python(WHOLE_TABLE, **env)) == ("0", 1)

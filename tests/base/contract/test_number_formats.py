@@ -31,6 +31,9 @@ def ones_after(cls, grad, dtype, steps=1000, **options):
         optimizer.step()
     return weight.float().mean().item()
 
+IN_FLOAT32 = {}
+"""Each row's loss, which is measured once."""
+
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("name", ["SGD", "Adam", "RMSprop", "Adagrad", "ScheduleFreeAdamW"])
@@ -50,7 +53,7 @@ def test_decay_alone_is_not_lost(dtype, executor):
 @pytest.mark.parametrize(
     ("dtype", "compact"), [*((d, False) for d in HALVES), (torch.float32, True)]
 )
-def test_sixteen_bits_train_about_as_well_as_thirty_two(make, dtype, compact):
+def test_sixteen_bits_train_about_as_well_as_thirty_two(row, make, dtype, compact):
     def typical_loss(dtype, compact):
         models = {start: network(dtype) for start in (0, 1000, 2000)}
         optimizers = {
@@ -58,7 +61,9 @@ def test_sixteen_bits_train_about_as_well_as_thirty_two(make, dtype, compact):
         }
         return median(fit(models[s], optimizers[s], 100, start=s, decay=True) for s in models)
 
-    assert typical_loss(dtype, compact) < 1.25 * typical_loss(torch.float32, False) + 0.0005
+    if id(row) not in IN_FLOAT32:
+        IN_FLOAT32[id(row)] = typical_loss(torch.float32, False)
+    assert typical_loss(dtype, compact) < 1.25 * IN_FLOAT32[id(row)] + 0.0005
 
 
 @over(CONTRACT)

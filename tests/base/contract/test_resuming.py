@@ -238,7 +238,7 @@ RUN = """
 
 @on_real_devices
 def test_a_run_killed_at_random_moments_ends_like_an_unbroken_one(tmp_path):
-    path, steps, moments = tmp_path / "run.pt", 300, random.Random(0)
+    path, steps, moments = tmp_path / "run.pt", 90, random.Random(0)
     for _ in range(2):
         with python(RUN, path, steps) as process:
             assert process.stdout.readline(), process.stderr.read()

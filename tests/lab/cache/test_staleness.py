@@ -13,7 +13,7 @@ from problem import finish, python
 
 import coinstep
 from coinstep.lab.cache import fingerprint as hashing
-from coinstep.lab.cache.fingerprint import fingerprint
+from coinstep.lab.cache.fingerprint import data_fingerprint, fingerprint
 from coinstep.lab.task.loading import load_task
 
 FILES = {
@@ -190,7 +190,7 @@ values = st.recursive(
 @settings(max_examples=150, derandomize=True, deadline=None)
 @given(values, values)
 def test_values_hash_alike_only_when_they_are_alike(first, second):
-    assert (fingerprint(first) == fingerprint(second)) == (repr(first) == repr(second))
+    assert (data_fingerprint(first) == data_fingerprint(second)) == (repr(first) == repr(second))
 
 
 def test_tensors_hash_by_value_whatever_their_layout():

@@ -42,7 +42,9 @@ def environment() -> str:
     digest = hashlib.sha256(f"{sys.version} {torch.__version__}".encode())
     for path in sorted(Path(__file__).parents[2].rglob("*.py")):
         digest.update(path.read_bytes())
+    # A package that puts its vendored copies on the path has them in its own record.
     folders = {Path(folder).resolve() for folder in sys.path}
+    folders = {folder for folder in folders if "site-packages" not in folder.parent.parts}
     for path in sorted(path for folder in folders for path in folder.glob("*.*-info")):
         # The name holds the version, and the record a hash of each file.
         record = path / "RECORD"
