@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint bench bench-avx2 gpu
+.PHONY: demo test test-stand-in lint bench bench-avx2 gpu
 
 demo: $(VENV)/.package  ## Race the optimizers on MNIST digits.
 	$(BIN)/coinstep compare
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+
+test-stand-in: $(VENV)/.dev  ## The contract on a second device. It takes several times as long.
+	COINSTEP_TEST_DEVICE=sim $(BIN)/python -m pytest -q -n 2 tests/base/contract
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

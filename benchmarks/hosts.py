@@ -89,7 +89,9 @@ def trainer(cls, seed, folder=None, steps=40, layers=6):
     def make(**options):
         torch.manual_seed(seed)
         return transformers.Trainer(
-            transformers.AutoModelForSequenceClassification.from_pretrained(MINILM, num_labels=7, num_hidden_layers=layers),
+            transformers.AutoModelForSequenceClassification.from_pretrained(
+                MINILM, num_labels=7, num_hidden_layers=layers
+            ),
             transformers.TrainingArguments(seed=seed, **options),
             train_dataset=train,
             eval_dataset=test,
@@ -112,7 +114,9 @@ def sentence_transformers(cls, seed, folder=None, steps=40, layers=6):
     )
 
     def make(**options):
-        model = host.SentenceTransformer(MINILM, device="cpu", config_kwargs={"num_hidden_layers": layers})
+        model = host.SentenceTransformer(
+            MINILM, device="cpu", config_kwargs={"num_hidden_layers": layers}
+        )
         model.max_seq_length = 16
         return host.SentenceTransformerTrainer(
             model,

@@ -33,11 +33,9 @@ CONTENDER_HELP = 'Such as Auto, "AdamW(weight_decay=0.1)" or torch.optim.NAdam.'
 
 @app.command()
 def compare(
+    context: typer.Context,
     task: Annotated[
         str | None, Argument(help="Such as my_job.py:task. Without one, the task is MNIST.")
-    ] = None,
-    arguments: Annotated[
-        list[str] | None, Argument(help="After --, the job's own command line.")
     ] = None,
     contender: Annotated[
         list[str] | None, Option("--contender", "-c", help=f"{CONTENDER_HELP} Repeat for each.")
@@ -65,10 +63,13 @@ def compare(
     data: Annotated[Path | None, Option(help="A folder that holds the full MNIST.")] = None,
     download: Annotated[bool, Option("--download", help="Fetch the full MNIST (12 MB).")] = False,
 ) -> None:
-    """Race optimizers on a task. The same command resumes a race that was stopped."""
+    """Race optimizers on a task. The same command resumes a race that was stopped.
+
+    Whatever follows -- is the job's own command line.
+    """
     # The job may change the directory, and may parse a command line at any time.
     folder, ours = out.expanduser().absolute(), sys.argv
-    sys.argv = [split_address(task or "mnist")[0], *(arguments or ())]
+    sys.argv = [split_address(task or "mnist")[0], *(context.obj or ())]
     try:
         job = _choose_task(task, data, download)
         report = lab.compare(
@@ -138,11 +139,13 @@ def info() -> None:
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run the command. Whatever is wrong with the input comes out as one line."""
-    arguments = sys.argv[1:] if arguments is None else arguments
+    ours, jobs_own = list(sys.argv[1:] if arguments is None else arguments), []
+    if ours[:1] == ["compare"] and "--" in ours:
+        ours, jobs_own = ours[: ours.index("--")], ours[ours.index("--") + 1 :]
     # As `python -m` does, so that a dotted name can lead to the user's own modules.
     sys.path.insert(0, os.getcwd())
     try:
-        status = app(arguments or ["--help"], prog_name="coinstep", standalone_mode=False)
+        status = app(ours or ["--help"], prog_name="coinstep", standalone_mode=False, obj=jobs_own)
     except (LabError, OSError) as error:
         _fail(one_line(error))
     except typer.TyperException as error:

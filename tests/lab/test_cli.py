@@ -71,6 +71,7 @@ def test_the_status_is_1_when_nothing_finishes(command, write, job):
         (["job.py", "--seeds", 10**6], "seeds must be a whole number from 1 to"),
         (["job.py", "--jobs", 10**6], "jobs must be a whole number from 1 to"),
         (["job.py", "-c", f"Adam(steps={10**12})"], "steps must be a whole number from 1 to"),
+        (["job.py", "Auto"], "unexpected extra argument"),
         (["job.py", "--checkpoint", "first"], "--checkpoint"),
         (["job.py", "--rank-by", "accuracy"], "no metric 'accuracy'"),
         (["job.py", "--data", "."], "--data and --download are for MNIST"),

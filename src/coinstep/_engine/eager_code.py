@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -93,11 +94,13 @@ def body(program: Program, form: Form) -> Callable[..., list[Tensor]]:
             text = _spell(program, step, tensors, lists=takes_lists(program) and not form.gated)
         lines.append(f"{program.name(value)} = {text}")
         lines += [f"del {program.name(spent)}" for spent in step.spent]
+    stores = defaultdict(list)
     for column, value in program.stores.items():
         text = program.name(value)
         if form.gated:
             text = f"[torch.where(gate != 0, {text}[0], {read.format(column)}[0])]"
-        lines.append(f"store(list(columns[{column}]), {text})")
+        stores[program.layout[column][1]].append(f"(list(columns[{column}]), {text})")
+    lines += [f"store({', '.join(pairs)})" for pairs in stores.values()]
     total = "{}[0].sum(1)" if matrix else "{}[0].sum()"
     lines.append(f"return [{', '.join(total.format(program.name(t)) for t in program.terms)}]")
     return _define(program, "columns, uniforms, gate, offset", lines)
@@ -142,11 +145,17 @@ def _each(number: Tensor | list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
     return number if isinstance(number, list) else [number] * len(tensors)
 
 
-def _store(targets: list[Tensor], results: list[Tensor]) -> None:
-    if len(results) != len(targets) or results[0].shape != targets[0].shape:
-        results = split(results[0].to(targets[0].dtype).view(-1), targets)
-    if results[0] is not targets[0]:
-        _copy(targets, results)
+def _store(*pairs: tuple[list[Tensor], list[Tensor]]) -> None:
+    """Copy results into columns of one dtype, in one call."""
+    targets, sources = [], []
+    for column, results in pairs:
+        if len(results) != len(column) or results[0].shape != column[0].shape:
+            results = split(results[0].to(column[0].dtype).view(-1), column)
+        if results[0] is not column[0]:
+            targets += column
+            sources += results
+    if targets:
+        _copy(targets, sources)
 
 
 def _positions(offset: int, pieces: list[Tensor], joined: bool, by_row: bool) -> Tensor:

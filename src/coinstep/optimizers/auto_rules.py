@@ -162,10 +162,11 @@ def choose_rates(config: AutoConfig) -> Rule:
         epochs_per_step: Any,
     ) -> tuple[Any]:
         # False also for a gradient that is not finite, since γ is then 0.
-        moving = lr * gamma_per_lr * x.grad_squares > 0
+        gamma = lr * gamma_per_lr
+        moving = gamma * x.grad_squares > 0
         x.moving = ops.where(moving, 1.0, 0.0)
         x.count, x.last_moved = x.count + x.moving, ops.where(moving, taken, x.last_moved)
-        x.gamma = lr * gamma_per_lr * x.moving * config.curve.warm_up(ops, x.count)
+        x.gamma = gamma * x.moving * config.curve.warm_up(ops, x.count)
         relative_norm = limit_gradient(ops, x, moving)
         notice_change(ops, x, relative_norm, config.renewed_count)
         norms = ops.sqrt(x.grad_squares) * ops.sqrt(x.displacement_squares)

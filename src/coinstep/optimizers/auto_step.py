@@ -65,6 +65,8 @@ class AutoStep(PerTensorScalars):
         group["step_size"] = self._mean.read(mean)
         for bucket in self.active:
             self.ages[bucket] += 1
+            # The host knows this count, so the rounding noise is cheaper to make from it.
+            bucket.seed = float(self.ages[bucket][0])
             numbers, fill_buffers, preconditioner, descend = self._passes[bucket]
             buffers: Buffers = {}
             matrices = is_matrix(bucket.params[0])

@@ -174,7 +174,7 @@ def test_a_bias_before_batch_norm_does_not_run_away(row):
     x = noise((1280, 8), 0)
     y = (x @ noise((8, 3), 1)).argmax(1)
     for _ in range(100):
-        for rows in torch.randperm(640).split(64):
+        for rows in torch.randperm(640).to(DEVICE).split(64):
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(x[rows]), y[rows]).backward()
             optimizer.step()

@@ -115,6 +115,7 @@ def test_sparse_steps_never_make_the_gradient_dense(name, executor, monkeypatch)
 
 
 @over([row for row in CONTRACT if not row.free])
+@on_real_devices
 def test_a_wrapper_subclass_is_never_taken_for_raw_memory(row):
     from torch.testing._internal.two_tensor import TwoTensor
 

@@ -31,6 +31,7 @@ def ones_after(cls, grad, dtype, steps=1000, **options):
         optimizer.step()
     return weight.float().mean().item()
 
+
 IN_FLOAT32 = {}
 """Each row's loss, which is measured once."""
 

@@ -58,3 +58,14 @@ def test_a_rate_that_diverges_on_another_seed_gives_way_to_the_next_best(reach):
     sweep = play(loss, reach)
     assert sweep.chosen == 1e-3
     assert [run.status for run in sweep.finalists()] == ["finished"] * 3
+
+
+def test_a_stopped_rate_is_run_in_full_if_the_best_one_falls_over():
+    sweep = Sweep([], start=1e-3, seeds=2)
+    while attempts := sweep.wanted():
+        for rate, seed in attempts:
+            status = "stopped" if sweep.incumbent((rate, seed)) else "finished"
+            status = "diverged" if (rate, seed) == (1e-3, 1) else status
+            loss = 1 - rate if status == "finished" else math.inf
+            sweep.runs[rate, seed] = Run(loss, status=status, train_losses=[2.3, 1])
+    assert (sweep.chosen, [run.status for run in sweep.finalists()]) == (3e-4, ["finished"] * 2)

@@ -28,7 +28,7 @@ DEFAULT_CONTENDERS = ("Auto", "Prodigy", "COCOB", "AdamW", "Muon", "SGD(momentum
 WARMUP_SHARE = 0.05
 MOST_RATES = 100
 ADAMS_RATE = 1e-3
-RATES_BESIDE_ADAMS = {"SGD": 30.0, "Muon": 3.0, "RMSprop": 0.3}
+USUAL_RATES = {"SGD": 3e-2, "Muon": 3e-3, "RMSprop": 3e-4}
 """Where an optimizer's default rate is no guide to how its best rate compares with Adam's."""
 
 
@@ -93,11 +93,16 @@ class Contender:
     def __repr__(self) -> str:
         return f"<Contender {self.name}>"
 
-    def first_rate(self, for_adam: float = ADAMS_RATE) -> float:
-        """Where a search for the rate begins, given a guess at Adam's on this model."""
+    @property
+    def usual_rate(self) -> float:
+        """Its rate on a model where Adam's is 0.001."""
         default = self._accepts["lr"].default if "lr" in self._accepts else None
-        usual = default if isinstance(default, float | int) and default > 0 else ADAMS_RATE
-        return for_adam * RATES_BESIDE_ADAMS.get(self.path.rpartition(".")[2], usual / ADAMS_RATE)
+        default = default if isinstance(default, float | int) and default > 0 else ADAMS_RATE
+        return USUAL_RATES.get(self.path.rpartition(".")[2], default)
+
+    def first_rate(self, for_adam: float) -> float:
+        """Where a search for the rate begins, given a guess at Adam's on this model."""
+        return self.usual_rate * for_adam / ADAMS_RATE
 
     def arguments(self, rate: float | None, steps: int) -> dict[str, Any]:
         """What the optimizer is given after the weights."""
@@ -173,7 +178,7 @@ class Contender:
             )
         if self.steps is not None:
             require_count(f"{self.name}: steps", self.steps, MOST_STEPS)
-        arguments = self.arguments(self.rates[0] if self.rates else self.first_rate(), steps=100)
+        arguments = self.arguments(self.rates[0] if self.rates else self.usual_rate, steps=100)
         if not any(p.kind is p.VAR_KEYWORD for p in self._accepts.values()):
             known = [*list(self._accepts)[1:], "name", "schedule", "batch_size", "steps"]
             for key in arguments.keys() - self._accepts.keys():

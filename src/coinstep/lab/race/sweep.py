@@ -44,6 +44,7 @@ class Sweep:
         if len(self.rates) == 1:
             attempts = [(self.rates[0], seed) for seed in range(self.seeds)]
         else:
+            self._recall_stopped()
             attempts = [(rate, 0) for rate in self.rates or self._walk()]
             if self.runs.keys() >= set(attempts) and self._is_sound(self.chosen):
                 attempts = [(self.chosen, seed) for seed in range(self.seeds)]
@@ -62,7 +63,8 @@ class Sweep:
             return None
         best = self._ranked()[0]
         run = self.runs[best, 0]
-        if rate is None or best is None or self.ranking.cost(run) == math.inf or not _learned(run):
+        usable = self._is_sound(best) and self.ranking.cost(run) < math.inf and _learned(run)
+        if rate is None or best is None or not usable:
             return None
         return Incumbent(run, self.ranking, has_higher_rate=best > rate)
 
@@ -83,6 +85,13 @@ class Sweep:
 
     def _is_sound(self, rate: float | None) -> bool:
         return all(run.status == "finished" for (at, _), run in self.runs.items() if at == rate)
+
+    def _recall_stopped(self) -> None:
+        """If the best rate falls over on another seed, the one below it is needed in full."""
+        if self.runs and not self._is_sound(best := self._ranked()[0]):
+            for rate, run in self.tried().items():
+                if run.status == "stopped" and (rate or 0) < (best or 0):
+                    del self.runs[rate, 0]
 
     def _walk(self) -> list[float]:
         centre, tried = round(2 * math.log10(self.start)), self.tried()

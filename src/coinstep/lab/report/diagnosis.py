@@ -19,7 +19,7 @@ def diagnose(standing: Standing) -> tuple[str, str] | None:
         return None
     runs, step = standing.runs, standing.best_step(LOSS)
     first, then, last = (_training_loss(runs, at) for at in (1, step, standing.steps))
-    if last > 2 * first > 0:
+    if min(last, standing.loss) > 2 * first > 0:
         return "diverges", f"its training loss rose from {first:.3g} to {last:.3g}"
     best, _ = standing.score(Ranking(checkpoint="best"))
     if standing.loss - best <= WORSE * abs(best) or step == standing.steps:
