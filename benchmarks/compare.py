@@ -16,6 +16,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -73,23 +74,24 @@ def overhead(task, repeats):
     return added <= MOST_OVERHEAD
 
 
-def race_on(cores, task):
+def race_on(cores, task, thorough):
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     torch.set_num_threads(cores)
-    return timed(race, task, ["COCOB", "AdamW", "SGD(momentum=0.9)"])
+    return timed(race, task, ["COCOB", "AdamW", "SGD(momentum=0.9)"], thorough=thorough)
 
 
-def cores(task, repeats):
+def cores(task, repeats, thorough=False):
     """The same race with its default `jobs`, in a new process that may use one core or two."""
 
     def measure(count, task):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            return process.submit(race_on, count, task).result()
+            return process.submit(race_on, count, task, thorough).result()
 
     measure(1, replace(task, steps=1))  # Compiles the kernels.
     one, two = (min(measure(count, task) for _ in range(repeats)) for count in (1, 2))
     print(f"one core {one:.1f} s, two cores {two:.1f} s: {one / two:.2f} times as fast")
-    return one / two >= LEAST_SPEED_UP
+    # The default race runs each sweep in turn, and has no target of its own.
+    return not thorough or one / two >= LEAST_SPEED_UP
 
 
 def main():
@@ -97,9 +99,11 @@ def main():
     parser.add_argument("measure", choices=["overhead", "cores"])
     parser.add_argument("--epochs", type=int, default=100, help="the length of each run")
     parser.add_argument("--repeats", type=int, default=2, help="the fastest counts")
+    parser.add_argument("--thorough", action="store_true", help="the race that `cores` runs")
     options = parser.parse_args()
     task = replace(mnist_task(*load_mnist()), steps=100 * options.epochs, metrics={})
-    measure = overhead if options.measure == "overhead" else cores
+    on_cores = partial(cores, thorough=options.thorough)
+    measure = overhead if options.measure == "overhead" else on_cores
     return int(not measure(task, options.repeats))
 
 

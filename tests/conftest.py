@@ -65,3 +65,8 @@ def two_threads():
 def scalars_in_tensors(monkeypatch):
     """Call it to keep every scalar in a tensor, as on a GPU. Triton's interpreter needs the CPU."""
     return lambda: monkeypatch.setattr(scalars, "HOSTS", set())
+
+
+def pytest_unconfigure():
+    # Triton reports as leaks the objects that are left frozen.
+    gc.unfreeze()

@@ -47,7 +47,7 @@ def speed_up(case: Case, shapes, kept, groups):
         Stepper.step(stepper)
         for _ in range(3 if kept == 1 else round(3 / kept)):
             stepper.step()
-    times = race({name: stepper.step for name, stepper in steppers.items()}, budget=0.1)
+    times = race({name: stepper.step for name, stepper in steppers.items()}, budget=0.3, rounds=15)
     ours = times.pop("ours")
     return f"{min(times.values()) / ours:.1f}x"
 

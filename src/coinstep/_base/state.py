@@ -133,7 +133,10 @@ class StackedState:
         self._states = list(states)
         with torch.inference_mode(False):
             for key, slot in slots.items():
-                stacked = torch.stack([state[key].to(slot.device or device) for state in states])
+                parts = [state[key].to(slot.device or device) for state in states]
+                # A huge matrix is alone in its stack, and a copy of its factors would show.
+                alone = len(parts) == 1 and parts[0].ndim > 1
+                stacked = parts[0].contiguous().unsqueeze(0) if alone else torch.stack(parts)
                 self.tensors[key] = stacked = stacked.to(slot.dtype)
                 for state, view in zip(states, stacked, strict=True):
                     state[key] = view
