@@ -1,5 +1,6 @@
 import gc
 import os
+import traceback
 
 # Importing the trainers makes millions of objects, and leaves no garbage.
 gc.disable()
@@ -13,6 +14,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from problem import FUSED
 
+import coinstep
 from coinstep._engine import scalars
 
 # Looking for doctests would import it, and so give every test an accelerator.
@@ -34,6 +36,19 @@ def pytest_collection_modifyitems(items):
         return getattr(row, "example", "") and executor != FUSED
 
     items[:] = [i for i in items if not (hasattr(i, "callspec") and repeats(**i.callspec.params))]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """On a stand-in with no float64, a test that itself asks for float64 can't run."""
+    try:
+        return (yield)
+    except TypeError as error:
+        files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+        ours = any(file.startswith(os.path.dirname(coinstep.__file__)) for file in files)
+        if "this device has no float64" in str(error) and not ours:
+            pytest.skip("the test needs float64")
+        raise
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -12,6 +12,8 @@ import torch
 from torch import nn
 
 DEVICE = os.environ.get("COINSTEP_TEST_DEVICE", "cpu")
+SPLIT = bool(os.environ.get("COINSTEP_TEST_TWO_DEVICES"))
+"""Whether `weights` puts its tensors on two devices in turn."""
 FUSED = {"cpu": "numba", "cuda": "triton"}.get(DEVICE, "torch")
 if DEVICE == "sim":
     import stand_in
@@ -33,7 +35,8 @@ def noise(shape, seed, dtype=torch.float32):
 
 
 def weights(shapes=((6, 5), (5,)), dtype=torch.float32, seed=0):
-    return [nn.Parameter(0.5 * noise(shape, seed + i, dtype)) for i, shape in enumerate(shapes)]
+    drawn = [0.5 * noise(shape, seed + i, dtype) for i, shape in enumerate(shapes)]
+    return [nn.Parameter(x.to(f"{DEVICE}:{i % 2}") if SPLIT else x) for i, x in enumerate(drawn)]
 
 
 def copies(params):
@@ -41,7 +44,7 @@ def copies(params):
 
 
 def target(param):
-    return 0.5 * noise(param.shape, 1000 + param.numel(), param.dtype)
+    return 0.5 * noise(param.shape, 1000 + param.numel(), param.dtype).to(param.device)
 
 
 def distance(params):
@@ -58,7 +61,8 @@ def params_of(optimizer):
 def set_grads(params, step, scale=1.0, jitter=0.02):
     """Noisy gradients of a bowl, in the layout of each parameter."""
     for param in params:
-        grad = param.detach() - target(param) + jitter * noise(param.shape, step, param.dtype)
+        jolt = jitter * noise(param.shape, step, param.dtype).to(param.device)
+        grad = param.detach() - target(param) + jolt
         param.grad = torch.empty_like(param).copy_(scale * grad)
 
 

@@ -74,8 +74,9 @@ def estimate_d(
     d_max = ops.maximum(ops.maximum(x.d_max, d), d_hat)
     # The first rise from d0 is free of the limit on growth.
     d = ops.where(d > of_rates["d0"], ops.minimum(d_max, d * growth_rate), d_max)
-    # Sums that were taken with the wrong factor for the gradient must not move d.
-    trusted = (x.accepted > 0) & (x.clip >= 1) & (x.boost <= boost)
+    # Sums that overflowed, or were taken with the wrong factor for the gradient, must not move d.
+    finite = ops.abs(numerator) + s_norm < math.inf
+    trusted = (x.accepted > 0) & finite & (x.clip >= 1) & (x.boost <= boost)
     commit(ops, x, trusted, d=d, d_max=d_max, d_numerator=numerator, d_denom=s_norm, d_hat=d_hat)
     commit(ops, x, x.accepted > 0, k=x.k + 1)
 

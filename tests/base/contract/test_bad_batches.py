@@ -78,7 +78,7 @@ def test_a_first_spike_counts_as_twice_the_second_gradient(row, make):
         optimizer = make(params := weights(dtype=torch.float64))
         for step, size in enumerate([first, *[1] * 20]):
             for param in params:
-                param.grad = size * noise(param.shape, max(step, 1), param.dtype)
+                param.grad = size * noise(param.shape, max(step, 1), param.dtype).to(param.device)
             optimizer.step()
         return params
 

@@ -127,6 +127,7 @@ def test_a_wrapper_subclass_is_never_taken_for_raw_memory(row):
     assert_close([wrapped.a, wrapped.b], [plain.data, plain.data])
 
 
+@on_real_devices
 def test_thread_count_does_not_change_a_bit(two_threads):
     shapes = [(300, 301), (17,), (70000,)]
     threaded = descend(coinstep.Prodigy(weights(shapes)), 4)

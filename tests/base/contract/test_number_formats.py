@@ -130,7 +130,7 @@ def test_float64_keeps_its_digits(make):
     for each in params, nudged:
         optimizer = make(each)
         for param in each:
-            param.grad = noise(param.shape, 5, torch.float64)
+            param.grad = noise(param.shape, 5, torch.float64).to(param.device)
         optimizer.step()
     assert_close(nudged[1] - params[1], torch.full_like(params[1], 1e-11), rtol=0.2, atol=0)
 
