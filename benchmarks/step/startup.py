@@ -28,7 +28,7 @@ def first_step(name: str, cache: str) -> list[float]:
 
 
 def main() -> None:
-    for name in sys.argv[1:] or ["AdamW", "COCOB", "Prodigy", "Muon", "Auto", "Auto"]:
+    for name in sys.argv[1:] or ["AdamW", "COCOB", "Prodigy", "Muon", "Auto"]:
         with tempfile.TemporaryDirectory() as cache:
             _, cold = first_step(name, cache)
             runs = [first_step(name, cache) for _ in range(3)]

@@ -21,10 +21,10 @@ from ..cache.fingerprint import data_fingerprint, environment, fingerprint
 from ..errors import LabError, blame
 from ..task import Task
 from ..task.batches import Examples, to_device
-from ..task.run import LOSS
 from ..task.seeds import FIRST_RUN_SEED, VALIDATION_SEED, seeded
 from ..task.training import batch_and_steps, training_batches
-from ..task.validation import held_out_batches, score
+from ..task.validation import directions, held_out_batches, score
+from .contenders import ADAMS_RATE
 
 # Weights, gradients, four tensors of state, and room for an optimizer's temporaries.
 COPIES_OF_WEIGHTS = 8
@@ -91,13 +91,14 @@ def dry_run(task: Task, device: str) -> DryRun:
     settings += [f"{number:.4g}" for number in replay]
     code = fingerprint(task.model, task.loss, dict(task.metrics))
     size = sum(w.nbytes * (COPIES_OF_WEIGHTS if w.requires_grad else 1) for w in model.parameters())
+    known = directions(task)
     found = DryRun(
         task,
         data_fingerprint(environment(), identity, settings, code),
         source_files() | evidence,
         size + activations,
         _guess_adams_rate(model, task.steps),
-        _directions(task, scores),
+        {name: known.get(name) for name in scores},
         notes,
     )
     del model
@@ -124,12 +125,7 @@ def _guess_adams_rate(model: nn.Module, steps: int) -> float:
     guesses = FirstGuess(length_power=0)(stats, not any(s.is_matrix for s in stats), steps)
     logs = [w.numel() * float(g.step_size.log()) for w, g in zip(weights, guesses, strict=True)]
     guess = math.exp(sum(logs) / max(sum(weight.numel() for weight in weights), 1))
-    return guess if weights and 0 < guess < math.inf else 1e-3
-
-
-def _directions(task: Task, names: Iterable[str]) -> dict[str, bool | None]:
-    known = {name: metric.higher_is_better for name, metric in task.scores().items()}
-    return {name: known.get(name) for name in names} | {LOSS: False}
+    return guess if weights and 0 < guess < math.inf else ADAMS_RATE
 
 
 def _independent_models(task: Task, notes: list[str]) -> tuple[Task, nn.Module]:

@@ -22,7 +22,7 @@ from .sweep import Sweep
 from .trials import Experiment, Outcome, Trial
 from .workers import Pool
 
-MOST_SEEDS = 3
+USUAL_SEEDS = 3
 """Unless the user names a number."""
 THOROUGH_REACH = 2
 
@@ -41,8 +41,8 @@ class Race:
     ) -> None:
         self.experiment, self.dry_run, self.store = experiment, dry_run, store
         self.ranking, self.trained, self.reused = ranking, 0, 0
-        seeds = seeds or (MOST_SEEDS if thorough else None)
-        self._most_seeds = seeds or MOST_SEEDS
+        seeds = seeds or (USUAL_SEEDS if thorough else None)
+        self._most_seeds = seeds or USUAL_SEEDS
         reach = THOROUGH_REACH if thorough else 0
         self.sweeps = [
             Sweep(c.rates, c.first_rate(dry_run.adams_rate), seeds or 1, ranking, reach)

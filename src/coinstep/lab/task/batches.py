@@ -56,19 +56,22 @@ class Examples:
 
     def sample(self, examples: int) -> Examples:
         """Some examples drawn at random, the same on every call."""
-        order = torch.randperm(len(self), generator=torch.Generator().manual_seed(0))
+        order = self._fixed_order()
         return replace(self, rows=self.rows[order[:examples]])
 
     def hold_out(self) -> tuple[Examples, Examples]:
         """Split off a tenth for validation, the same tenth for every seed."""
         if len(self) < 2:
             raise LabError("data has one example, so none can be held out; pass validation=")
-        order = torch.randperm(len(self), generator=torch.Generator().manual_seed(0))
+        order = self._fixed_order()
         held = max(1, len(self) // 10)
         return (
             replace(self, rows=self.rows[order[held:].sort().values]),
             replace(self, rows=self.rows[order[:held].sort().values]),
         )
+
+    def _fixed_order(self) -> Tensor:
+        return torch.randperm(len(self), generator=torch.Generator().manual_seed(0))
 
     def _cut(self, sizes: list[int], repeats: int, seed: int) -> Iterator[Tensor]:
         generator = torch.Generator().manual_seed(seed)

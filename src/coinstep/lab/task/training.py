@@ -175,22 +175,22 @@ class _Trainer:
             for weight in self.weights:
                 weight.grad = None
         if len(shares) == 1:
-            total = self._forward(next(batches))[0]
+            total = self._loss(next(batches))
             total.backward()
         else:
             total = torch.zeros((), device=self.device)
             for share in shares:
-                loss = self._forward(next(batches))[0] * share
+                loss = self._loss(next(batches)) * share
                 loss.backward()
                 total = total + loss.detach()
         if self.task.clip is not None:
             nn.utils.clip_grad_norm_(self.weights, self.task.clip)
         return total
 
-    def _forward(self, batch: Batch) -> tuple[Tensor, Any, Any]:
+    def _loss(self, batch: Batch) -> Tensor:
         if self.moves:
             batch = to_device(batch, self.device)
-        return self.task.forward(self.model, batch, self.device)
+        return self.task.forward(self.model, batch, self.device).loss
 
     def _step_sizes(self) -> list[float]:
         if hasattr(self.optimizer, "step_sizes"):

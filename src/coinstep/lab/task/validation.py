@@ -112,6 +112,11 @@ def _value(tally: Tally, *, strict: bool) -> float:
         return math.nan
 
 
+def directions(task: Task) -> dict[str, bool | None]:
+    """Whether higher is better, for the loss and for each of the task's metrics."""
+    return {name: metric.higher_is_better for name, metric in task.scores().items()} | {LOSS: False}
+
+
 class Validator:
     """Fills a run's held-out curves, its last scores and its best checkpoints.
 
@@ -127,9 +132,8 @@ class Validator:
         higher_is_better: Mapping[str, bool],
     ) -> None:
         self.task, self.model, self.device, self.run = task, model, device, run
-        known = {name: metric.higher_is_better for name, metric in task.scores().items()}
-        directions = {**known, LOSS: False, **higher_is_better}
-        self._signs = {k: -1 if up else 1 for k, up in directions.items() if up is not None}
+        known = {**directions(task), **higher_is_better}
+        self._signs = {k: -1 if up else 1 for k, up in known.items() if up is not None}
         self._best: dict[str, tuple[int, float, list[Tensor]]] = {}
         self._latest: dict[str, float] = {}
 
@@ -143,9 +147,8 @@ class Validator:
             run.validation_metrics.setdefault(name, []).append(scores[name])
         weights: list[Tensor] = []
         for name, sign in self._signs.items():
-            if (cost := sign * scores.get(name, math.nan)) <= self._best.get(name, (0, math.inf))[
-                1
-            ]:
+            cost = sign * scores.get(name, math.nan)
+            if cost <= self._best.get(name, (0, math.inf))[1]:
                 weights = weights or (self._copy() if run.sample else [])
                 self._best[name] = step, cost, weights
         return scores[LOSS]
