@@ -90,8 +90,7 @@ def cores(task, repeats, thorough=False):
     measure(1, replace(task, steps=1))  # Compiles the kernels.
     one, two = (min(measure(count, task) for _ in range(repeats)) for count in (1, 2))
     print(f"one core {one:.1f} s, two cores {two:.1f} s: {one / two:.2f} times as fast")
-    # The default race runs each sweep in turn, and has no target of its own.
-    return not thorough or one / two >= LEAST_SPEED_UP
+    return one / two >= LEAST_SPEED_UP
 
 
 def main():
