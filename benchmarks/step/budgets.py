@@ -83,6 +83,8 @@ class Meter(TorchDispatchMode):
         self.peak = max(self.peak, self.held)
 
 
+STEPS = 9
+"""Enough to hold the usual shares of the steps that do more than others."""
 NO_WORK = "empty", "_unsafe_view"
 
 
@@ -92,7 +94,7 @@ def measure(build, shapes, dtype):
         param.grad = torch.empty_like(param)
     optimizer, steps = build(params), []
     with Meter() as meter, meter.counting_passes():
-        for step in range(5):
+        for step in range(2 + STEPS):
             if step == 2:
                 # Far enough into a run that most steps refresh no basis.
                 for state in optimizer.state.values():

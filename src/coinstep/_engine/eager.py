@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .eager_code import Form, body, prologue, takes_lists
+from .eager_code import Form, body, prologue, takes_lists, temporaries
 from .lane import Columns, Lane, Vectors
 from .private import foreach
 from .scalars import Scalar, capturing, move, on_host, unpack, widest_float
@@ -18,8 +18,11 @@ from .trace import Layout, Program
 
 SLAB_ON_CPU, NARROW_SLAB_ON_CPU = 1 << 20, 1 << 17
 """Elements at a time: what the cache holds. Widening and rounding take many more temporaries."""
-SLAB, LIST_SLAB = 15 << 20, 48 << 20
-"""The same on an accelerator. Work on lists is mostly in place, so it can take more."""
+ROOM, LIST_SLAB = 84 << 20, 48 << 20
+"""On an accelerator: the elements of all a slab's temporaries, and a slab for work on lists, which
+is mostly in place."""
+SMALL = 1 << 12
+"""Up to this many elements, an accelerator's time goes on launching."""
 _add = foreach("add_")
 
 
@@ -35,6 +38,8 @@ class Piece(NamedTuple):
 
 class TorchLane(Lane):
     """Must run with autograd off, as an optimizer's step does."""
+
+    rounds = True
 
     def __init__(self, layout: Layout, rows: list[int], columns: Columns, vectors: Vectors) -> None:
         super().__init__(layout, rows, columns, vectors)
@@ -54,7 +59,8 @@ class TorchLane(Lane):
         gate, *options = (move(number, self.device) for number in (gate, *numbers.values()))
         gated, totals = isinstance(gate, Tensor), []
         lists = takes_lists(program) and not gated
-        limit = self._limit if on_host(self.device) else LIST_SLAB if lists else SLAB
+        limit = LIST_SLAB if lists else ROOM // max(temporaries(program), 2)
+        limit = self._limit if (host := on_host(self.device)) else limit
         read = {value.detail for value in program.values if value.op == "number"}
         for step, rows in self._by_step(columns, gate, count) if gated or gate else ():
             known = {} if step is None else {self.counter: step}
@@ -67,7 +73,8 @@ class TorchLane(Lane):
             alike = by_row and not lists
             for pieces in self._slabs(columns, rows, limit, alike, adjacent=out is not None):
                 joined = not lists and len(pieces) > 1
-                form = Form(tensors, gated, joined, by_row)
+                small = len(pieces) == 1 and pieces[0].tensors[0].numel() <= SMALL
+                form = Form(tensors, gated, joined, by_row, small and not lists and not host)
                 parts = list(zip(*(piece.tensors for piece in pieces), strict=True))
                 spread = [_spread(x, pieces, lists) for x in uniforms] if by_row else uniforms
                 if sums := body(program, form)(parts, spread, gate, pieces[0].offset):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .fusion import FOREACH, Instruction, instructions
+from .fusion import FOREACH, VIEWS, Instruction, in_batches, instructions
 from .private import foreach, join, split
 from .scalars import Scalar, TensorOps
 from .trace import COUNTER, Program
@@ -52,6 +52,8 @@ class Form(NamedTuple):
     """Whether the pieces are joined in one tensor, which saves a call for each."""
     by_row: bool
     """Whether each piece has numbers or sums of its own. Joined, it is then a matrix's row."""
+    batched: bool
+    """Whether the slab is one tensor, so small that independent operations should share calls."""
 
 
 @cache
@@ -62,6 +64,17 @@ def takes_lists(program: Program) -> bool:
     loads = [program.layout[step.result.detail] for step in code if step.op == "load"]
     held = [*loads, *(program.layout[column] for column in program.stores)]
     return on_lists and not program.terms and all(dtype == program.dtype for _, dtype in held)
+
+
+@cache
+def temporaries(program: Program) -> int:
+    """The most tensors of a slab's size that it holds at once."""
+    held = most = 0
+    for step in instructions(program, frozenset(), overwrite=True):
+        held += 1
+        most = max(most, held - (step.in_place or step.op in VIEWS))
+        held -= len(step.spent) + _is_only_summed(program, step.result)
+    return most
 
 
 @cache
@@ -79,31 +92,51 @@ def body(program: Program, form: Form) -> Callable[..., list[Tensor]]:
     tensors = frozenset(value for value, is_one in zip(inputs, form.tensors, strict=True) if is_one)
     narrow = [name != COUNTER and dtype != program.dtype for name, dtype in program.layout]
     matrix = form.joined and form.by_row
-    read = "[join(columns[{0}])]" if form.joined else "list(columns[{0}])"
-    read = "[join(columns[{0}]).view(len(columns[0]), -1)]" if matrix else read
+    shape = ".view(len(columns[0]), -1)" if matrix else ""
+    # With one step count for all, the rows of a matrix share their rounding noise.
+    repeats = "len(columns[0])" if any(value.kind == "bits" for value in tensors) else 1
+
+    def read(column: int) -> str:
+        pieces = f"columns[{column}]"
+        if narrow[column]:
+            return f"[widen({pieces}, real){shape}]"
+        return f"[join({pieces}){shape}]" if form.joined else f"list({pieces})"
 
     lines = [f"[{', '.join(map(program.name, inputs))}] = uniforms"]
-    for step in instructions(program, tensors, overwrite=not form.gated):
+    total, summed = "{}[0].sum(1)" if matrix else "{}[0].sum()", set()
+    code = instructions(program, tensors, overwrite=not form.gated)
+    for step, *others in in_batches(code, tensors) if form.batched else zip(code):
         value = step.result
+        if others:
+            lines.append(_spell_batch(program, [step, *others]))
+            continue
         if value.op == "load":
-            text = read.format(value.detail)
-            text = f"[{text}[0].to(real)]" if narrow[value.detail] else text
+            text = read(value.detail)
         elif value.op == "index":
-            text = f"[positions(offset, columns[0], {form.joined}, {matrix})]"
+            text = f"[positions(offset, columns[0], {form.joined}, {repeats if matrix else 0})]"
         else:
             text = _spell(program, step, tensors, lists=takes_lists(program) and not form.gated)
         lines.append(f"{program.name(value)} = {text}")
         lines += [f"del {program.name(spent)}" for spent in step.spent]
+        if _is_only_summed(program, value) and not form.batched:
+            # Its sum takes its place at once, and is all that is kept.
+            lines.append(f"{program.name(value)} = {total.format(program.name(value))}")
+            summed.add(value)
     stores = defaultdict(list)
     for column, value in program.stores.items():
         text = program.name(value)
         if form.gated:
-            text = f"[torch.where(gate != 0, {text}[0], {read.format(column)}[0])]"
+            text = f"[torch.where(gate != 0, {text}[0], {read(column)}[0])]"
         stores[program.layout[column][1]].append(f"(list(columns[{column}]), {text})")
     lines += [f"store({', '.join(pairs)})" for pairs in stores.values()]
-    total = "{}[0].sum(1)" if matrix else "{}[0].sum()"
-    lines.append(f"return [{', '.join(total.format(program.name(t)) for t in program.terms)}]")
+    sums = [("{}" if t in summed else total).format(program.name(t)) for t in program.terms]
+    lines.append(f"return [{', '.join(sums)}]")
     return _define(program, "columns, uniforms, gate, offset", lines)
+
+
+def _is_only_summed(program: Program, value: Value) -> bool:
+    read = value in program.stores.values() or any(value in v.args for v in program.values)
+    return value in program.terms and not read
 
 
 @cache
@@ -116,6 +149,7 @@ def _define(program: Program, arguments: str, lines: list[str]) -> Callable[...,
     names: dict[str, Any] = {"torch": torch, "ops": TensorOps, "real": program.dtype}
     names |= {"math": math, "inf": math.inf, "join": join, "positions": _positions, "each": _each}
     names |= {"divide": _divide, "store": _store, "wrap": _wrap, "choose": _choose}
+    names |= {"widen": _widen}
     names |= {f"foreach_{op}": foreach(op) for name in FOREACH for op in (name, f"{name}_")}
     exec("\n    ".join([f"def run({arguments}):", *lines]), names)
     return names["run"]
@@ -141,6 +175,17 @@ def _spell(program: Program, step: Instruction, tensors: frozenset[Value], *, li
     return f"{names[0]}; {call}_({args})" if step.in_place else f"{call}({args})"
 
 
+def _spell_batch(program: Program, batch: list[Instruction]) -> str:
+    operands = [
+        f"[{', '.join(program.name(arg) + ('' if arg.uniform else '[0]') for arg in place)}]"
+        for place in zip(*(step.args for step in batch), strict=True)
+    ]
+    if batch[0].op.startswith("addc"):
+        operands.append(f"value={batch[0].sign}")
+    results = ", ".join(program.name(step.result) for step in batch)
+    return f"{results} = map(list, zip(foreach_{batch[0].op}({', '.join(operands)})))"
+
+
 def _each(number: Tensor | list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
     return number if isinstance(number, list) else [number] * len(tensors)
 
@@ -150,7 +195,7 @@ def _store(*pairs: tuple[list[Tensor], list[Tensor]]) -> None:
     targets, sources = [], []
     for column, results in pairs:
         if len(results) != len(column) or results[0].shape != column[0].shape:
-            results = split(results[0].to(column[0].dtype).view(-1), column)
+            results = split(results[0].view(-1), column)
         if results[0] is not column[0]:
             targets += column
             sources += results
@@ -158,12 +203,22 @@ def _store(*pairs: tuple[list[Tensor], list[Tensor]]) -> None:
         _copy(targets, sources)
 
 
-def _positions(offset: int, pieces: list[Tensor], joined: bool, by_row: bool) -> Tensor:
-    size = pieces[0].numel() if by_row else sum(piece.numel() for piece in pieces)
+def _widen(pieces: list[Tensor], dtype: torch.dtype) -> Tensor:
+    """One piece, or several joined, in a wider dtype."""
+    if len(pieces) == 1:
+        return pieces[0].to(dtype)
+    joined = pieces[0].new_empty(sum(map(Tensor.numel, pieces)), dtype=dtype)
+    _copy(split(joined, pieces), list(pieces))
+    return joined
+
+
+def _positions(offset: int, pieces: list[Tensor], joined: bool, rows: int) -> Tensor:
+    """Each element's place. With `rows`, it is that many copies of one piece's."""
+    size = pieces[0].numel() if rows else sum(piece.numel() for piece in pieces)
     positions = torch.arange(size, dtype=torch.int32, device=pieces[0].device)
     positions = positions.add_(_wrap(offset)) if offset else positions
-    if by_row:
-        return positions.repeat(len(pieces), 1)
+    if rows:
+        return positions.expand(rows, -1).contiguous()
     return positions if joined else positions.view(pieces[0].shape)
 
 
@@ -177,7 +232,10 @@ def _choose(mask: Any, yes: Any, no: Any) -> Tensor:
 
 
 def _divide(a: Scalar, b: Scalar) -> Scalar:
-    return a / b if torch.is_tensor(b) or b else a * math.inf
+    if torch.is_tensor(b):
+        # The operator takes a reciprocal and then a product.
+        return torch.div(a, b)
+    return a / b if b else a * math.inf
 
 
 def _wrap(integer: Any) -> Any:

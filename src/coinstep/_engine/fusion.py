@@ -6,8 +6,9 @@ slower than torch.optim's own code, which uses `addcmul_` and its kin.
 
 from __future__ import annotations
 
-from collections import Counter
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
 
 from .trace import Program
 from .values import Value
@@ -16,6 +17,7 @@ FOREACH = {
     *("add", "sub", "mul", "div", "neg", "abs", "sqrt", "floor", "maximum", "minimum", "lerp"),
     *("exp", "add_scaled", "addcmul", "addcdiv"),
 }
+VIEWS = ("to_bits", "from_bits")
 
 
 @dataclass
@@ -70,14 +72,37 @@ def instructions(
     for step in code.values():
         if could_overwrite(step):
             target = step.args[0]
-            borrowed = target.op in ("load", "to_bits", "from_bits") or _viewed(target, program)
+            borrowed = target.op in ("load", *VIEWS) or _viewed(target, program)
             step.in_place = target in updates or not borrowed
     return list(code.values())
 
 
+def in_batches(code: list[Instruction], tensors: frozenset[Value]) -> list[list[Instruction]]:
+    """The instructions in sets that one call on lists can serve, for tensors so small that only
+    the number of calls matters. It is list scheduling: the longest chain of work goes first.
+    """
+    chain: dict[Value, int] = defaultdict(int)
+    for step in reversed(code):
+        for arg in step.args:
+            chain[arg] = max(chain[arg], chain[step.result] + 1)
+
+    def kind(step: Instruction) -> Hashable:
+        numbers = [arg.uniform for arg in step.args]
+        plain = step.factor is None and not tensors.intersection(step.args) and not any(numbers[2:])
+        return (step.op, step.sign, *numbers) if step.foreach and plain else step.result
+
+    batches, waiting = [], {step.result: replace(step, in_place=False, spent=[]) for step in code}
+    while waiting:
+        ready = [step for step in waiting.values() if waiting.keys().isdisjoint(step.args)]
+        # What has no partner costs the same whenever it runs, and may free others.
+        first = max(ready, key=lambda step: (kind(step) is step.result, chain[step.result]))
+        batches.append([waiting.pop(step.result) for step in ready if kind(step) == kind(first)])
+    return batches
+
+
 def _viewed(value: Value, program: Program) -> bool:
     """Whether another value is a view of this one's memory."""
-    return any(v.op in ("to_bits", "from_bits") and value in v.args for v in program.values)
+    return any(v.op in VIEWS and value in v.args for v in program.values)
 
 
 def _absorb_addend(

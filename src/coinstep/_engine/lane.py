@@ -28,6 +28,8 @@ class Lane(ABC):
     raw: ClassVar[bool] = False
     needs_tensors: ClassVar[bool] = True
     """Whether `run` may look up a row's tensors in the columns."""
+    rounds: ClassVar[bool] = False
+    """Whether a store into a narrow column rounds to nearest by itself."""
 
     def __init__(self, layout: Layout, rows: list[int], columns: Columns, vectors: Vectors) -> None:
         self.layout, self.rows, self.vectors, self.width = layout, rows, vectors, len(columns)
@@ -42,7 +44,9 @@ class Lane(ABC):
     ) -> Program:
         key = (rule, *flags, *numbers)
         if (program := self._programs.get(key)) is None:
-            program = trace(rule, self.layout, tuple(flags), tuple(numbers), self.width)
+            program = trace(
+                rule, self.layout, tuple(flags), tuple(numbers), self.width, self.rounds
+            )
             self._programs[key] = program
         return program
 

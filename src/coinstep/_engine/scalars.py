@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -49,9 +49,18 @@ class TensorOps:
     def where(condition: Scalar, yes: Scalar, no: Scalar) -> Scalar:
         if not torch.is_tensor(condition):
             return yes if condition else no
-        if not torch.is_tensor(yes) and not torch.is_tensor(no):
-            yes = torch.full_like(condition, yes, dtype=widest_float(condition.device))
-        return torch.where(condition, yes, no)
+        device = condition.device
+        dtype = next((x.dtype for x in (yes, no) if torch.is_tensor(x)), widest_float(device))
+        # torch would launch a kernel to put a number on the device.
+        make = _number.__wrapped__ if capturing(device) else _number
+        pair = (x if torch.is_tensor(x) else make(x, dtype, device) for x in (yes, no))
+        return torch.where(condition, *pair)
+
+
+@lru_cache(maxsize=64)
+def _number(number: float, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.full((), number, dtype=dtype, device=device)
 
 
 HOSTS = {"cpu"}

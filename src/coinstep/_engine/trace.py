@@ -55,9 +55,12 @@ class Program:
 
 @cache
 def trace(
-    rule: Rule, layout: Layout, flags: Flags, options: tuple[str, ...], width: int
+    rule: Rule, layout: Layout, flags: Flags, options: tuple[str, ...], width: int, rounds: bool
 ) -> Program:
-    """The first `width` columns are tensors. The others hold a number for each tensor."""
+    """The first `width` columns are tensors. The others hold a number for each tensor.
+
+    `rounds` says that the executor's own stores round to nearest, so the program need not.
+    """
     loads = {}
     for column, (name, _) in enumerate(layout):
         single = name == COUNTER or column >= width
@@ -83,7 +86,8 @@ def trace(
             value = apply("where", apply("isnan", loads[name]), value, value)
         # The product gives a bare copy a value of its own, which no other store can overwrite.
         value = apply("mul", value, 1.0) if value.op == "load" else value
-        stores[column] = round_to(layout[column][1], value, seed)
+        nearest = rounds and seed is None
+        stores[column] = value if nearest else round_to(layout[column][1], value, seed)
 
     wide = any(dtype == torch.float64 for name, dtype in layout[:width] if name != COUNTER)
     values = tuple(_in_order([*stores.values(), *terms]))
@@ -107,11 +111,12 @@ def fill(template: str, **blocks: Iterable[str]) -> str:
 
 
 def _in_order(results: list[Value]) -> list[Value]:
-    """All that `results` depend on, in the order in which the rule computed it."""
+    """All that `results` depend on, in the rule's order. A column is loaded when first needed."""
     found: set[Value] = set()
     while results:
         value = results.pop()
         if value not in found:
             found.add(value)
             results.extend(value.args)
-    return sorted(found, key=lambda value: value.serial)
+    computed = sorted(found, key=lambda value: (value.op == "load", value.serial))
+    return list(dict.fromkeys(each for value in computed for each in (*value.args, value)))

@@ -50,8 +50,9 @@ _KINDS = {
 }
 
 
+@lru_cache(maxsize=1024)
 def apply(op: str, *operands: Any) -> Value:
-    """Record `op` on values and literal numbers."""
+    """Record `op` on values and literal numbers. A rule that repeats itself pays once."""
     bits = any(isinstance(x, Value) and x.kind == "bits" for x in operands)
     args = [x if isinstance(x, Value) else _literal(x, bits) for x in operands]
     uniform = all(arg.uniform for arg in args)
