@@ -109,7 +109,7 @@ class Planner:
                 members = _members(owner, group, params, grads, plan)
                 stale.append((opened[-1], group, params, grads, present, members))
         for _, group, params, _, _, members in stale:
-            _check(owner, group, [params[row] for row in members])
+            _check(owner, group, params, members)
         for buckets, group, params, grads, present, members in stale:
             plan = _Plan(params, members, self._sort(owner, group, params, grads, members))
             buckets += plan.open(owner, group, grads, present) or []
@@ -193,7 +193,7 @@ def _members(
     return [row for row, grad in enumerate(grads) if grad is not None or stays(row)]
 
 
-def _check(owner: OptimizerHooks, group: Group, params: Sequence[Tensor]) -> None:
+def _check(owner: OptimizerHooks, group: Group, params: Sequence[Tensor], rows: list[int]) -> None:
     if owner._is_flattened():
         if owner._spec.needs_matrices:
             raise RuntimeError(
@@ -206,7 +206,7 @@ def _check(owner: OptimizerHooks, group: Group, params: Sequence[Tensor]) -> Non
             if not owner.state[param].get(COUNTER, 1):
                 del owner.state[param]
     # ZeroRedundancyOptimizer loads state without calling load_state_dict.
-    owner._migrate(group, [(p, state) for p in group["params"] if (state := owner.state.get(p))])
-    for param in params:
+    owner._migrate(group, [(p, state) for p in params if (state := owner.state.get(p))])
+    for param in map(params.__getitem__, rows):
         check_trainable(param)
         check_shapes(owner.state.get(param, {}), param, owner._slots(group, param))

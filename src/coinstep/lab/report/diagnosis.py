@@ -27,7 +27,7 @@ def diagnose(standing: Standing) -> tuple[str, str] | None:
     rise = f"its held-out loss was {best:.3g} at step {step:,} and ended at {standing.loss:.3g}"
     if last < then:
         fall = f"{rise}, while its training loss fell from {then:.3g} to {last:.3g}"
-        untold = "coinstep.Auto(" in standing.code and "epochs=" not in standing.code
+        untold = bool(runs[0].layer_step_sizes) and "epochs=" not in standing.code
         return (
             "overfits",
             fall + ". Tell it how often it sees the data, with its option epochs" * untold,
