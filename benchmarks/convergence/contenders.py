@@ -11,9 +11,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 import coinstep
-from coinstep.directions import Adam, Soap
+from coinstep.directions import Adam, Momentum, Soap
 from coinstep.schedules import LinearDecay
-from coinstep.step_sizes import Bettor, FirstGuess
+from coinstep.step_sizes import Bettor, FirstGuess, LearnedDecay
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,15 @@ ABLATIONS = {
         variant(matrices=Soap(column_tolerance=None)),
         *("unscaled", "loans"),
     ),
-    "Nesterov's share": (variant(nesterov=0.0), "siren", "two_regressions"),
+    "Nesterov's share": (variant(momentum=Momentum(nesterov=0)), "siren", "two_regressions"),
+    "a momentum for each tensor": (
+        variant(momentum=Momentum(adaptivity=0)),
+        *("burgers", "poisson", "gan_digits"),
+    ),
+    "the learned decay": (
+        variant(decay=LearnedDecay(rate=0)),
+        *("raw_pixels", "rare_positives", "ratings", "siren"),
+    ),
     "betting": (variant(step_size=Bettor(stake=0)), "siren", "ratings", "logistic"),
     "Kesten's clock": (variant(step_size=Bettor(kesten=False)), "huge_batch", "new_labels"),
     "a faster clock while losing": (variant(step_size=Bettor(caution=0)), "ratings", "skipgram"),

@@ -202,9 +202,10 @@ def test_a_tensor_that_seldom_has_a_gradient_learns_as_it_would_alone_and_takes_
 def test_large_matrices_learn_and_resume_to_the_bit(dtype):
     shapes = [(256, 257), (256, 257), (1100, 64)]
     unbroken, broken = (coinstep.Auto(weights(shapes, dtype)) for _ in range(2))
-    resumed = coinstep.Auto(copies(descend(broken, 9)))
+    resumed = coinstep.Auto(copies(descend(broken, 19)))
     resumed.load_state_dict(through_file(broken.state_dict()))
-    assert_equal(descend(resumed, 8, start=9), descend(unbroken, 17))
+    # The next gradient is not sampled, so the roots must follow from the saved state alone.
+    assert_equal(descend(resumed, 6, start=19), descend(unbroken, 25))
     assert distance(params_of(resumed)) < 0.9 * distance(weights(shapes, dtype))
 
 
@@ -271,7 +272,10 @@ def test_a_bad_option_is_named(options, message):
 @pytest.mark.parametrize(
     ("make", "name"),
     [
-        (lambda: coinstep.AutoConfig(momentum=1), "momentum"),
+        (lambda: coinstep.AutoConfig(decay_epochs=0), "decay_epochs"),
+        (lambda: coinstep.directions.Momentum(beta=1), "beta"),
+        (lambda: coinstep.step_sizes.LearnedDecay(rate=-1), "rate"),
+        (lambda: coinstep.directions.Soap(sample_rate=0), "sample_rate"),
         (lambda: coinstep.directions.Soap(block_size=0), "block_size"),
         (lambda: Adam(beta2=math.nan), "beta2"),
         (lambda: coinstep.step_sizes.Bettor(delay=0), "delay"),

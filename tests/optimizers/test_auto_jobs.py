@@ -9,6 +9,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import coinstep
+from coinstep.directions import Momentum
+from coinstep.step_sizes import LearnedDecay
 
 
 def minimize(loss, params, steps, make=None):
@@ -71,7 +73,8 @@ def test_the_start_does_not_depend_on_the_size_of_the_model():
 
 def test_a_tensor_that_joins_late_warms_up_on_its_own():
     early, late = weights([(6, 5), (6, 5)])
-    optimizer, moves = coinstep.Auto([early, late], max_step_size=1e-3), []
+    config = coinstep.AutoConfig(decay=LearnedDecay(rate=0))
+    optimizer, moves = coinstep.Auto([early, late], max_step_size=1e-3, config=config), []
     for step in range(105):
         before = late.detach().clone()
         early.grad, late.grad = noise((6, 5), step), noise((6, 5), 0) if step >= 100 else None
@@ -168,7 +171,9 @@ def test_a_group_can_say_that_its_tensors_are_not_stacks(cls):
 def test_an_expert_is_whitened_apart_from_the_others():
     def first_experts_move(others):
         (stack,) = weights([(3, 16, 16)], torch.float64)
-        optimizer = coinstep.Auto([stack], config=coinstep.AutoConfig(momentum=0))
+        # The momentum and the decay are the whole tensor's.
+        alone = {"momentum": Momentum(0, adaptivity=0), "decay": LearnedDecay(0)}
+        optimizer = coinstep.Auto([stack], config=coinstep.AutoConfig(**alone))
         for step in range(9):
             before, stack.grad = stack[0].detach().clone(), noise((3, 16, 16), step).double()
             stack.grad[1:] = others(stack.grad[1:])
@@ -220,3 +225,63 @@ def test_large_gradients_that_recur_are_learned_from(period, first):
 
     minimize(loss, [param], 40 * period + 300)
     assert (param - goal)[1].square().mean() < 0.01
+
+
+@pytest.mark.parametrize("period", [2, 3, 5, 8])
+def test_no_period_of_the_losses_hides_one_from_the_samples(period):
+    soap, steps = coinstep.directions.Soap(), range(16, 16 + 100 * period)
+    sampled = [step % period for step in steps if soap.samples(step + 1) > soap.samples(step)]
+    assert all(30 < sampled.count(phase) < 46 for phase in range(period))
+
+
+@pytest.mark.parametrize(("sign", "least", "most"), [(-1, -1, -0.7), (1, 0.7, 1)])
+def test_the_momentum_notices_whether_gradients_zigzag_or_keep_their_course(sign, least, most):
+    optimizer = coinstep.Auto(params := weights([(6, 5)]))
+    for step in range(100):
+        params[0].grad = sign**step * noise((6, 5), 0) + 0.01 * noise((6, 5), 1 + step)
+        optimizer.step()
+    assert least < optimizer.state[params[0]]["alignment"] <= most
+
+
+def test_a_narrow_valley_is_crossed_faster_with_a_momentum_that_adapts():
+    x = (noise((64, 40), 0) * torch.logspace(-2, 0, 40, device=DEVICE)) @ noise((40, 40), 1)
+
+    def run(momentum):
+        config = coinstep.AutoConfig(momentum=momentum)
+        (param,), goal = weights([(40,)]), 0.1 * noise((40,), 2)
+
+        def make(params):
+            return coinstep.Auto(params, 300, config=config)
+
+        return minimize(lambda _: (x @ (param - goal)).square().mean(), [param], 300, make)
+
+    assert run(Momentum()) < 0.8 * run(Momentum(adaptivity=0))
+
+
+def test_weights_that_start_too_large_shrink_as_a_whole():
+    def run(decay):
+        torch.manual_seed(0)
+        layer = nn.Linear(400, 10).to(DEVICE)
+
+        def loss(step):
+            x = 100 * noise((64, 400), step)
+            return nn.functional.cross_entropy(layer(x), x[:, :10].argmax(1))
+
+        def make(params):
+            return coinstep.Auto(params, 100, config=coinstep.AutoConfig(decay=decay))
+
+        return minimize(loss, layer.parameters(), 100, make)
+
+    assert run(LearnedDecay()) < 0.7 * run(LearnedDecay(rate=0))
+
+
+def test_the_learned_decay_never_grows_weights_past_what_it_took():
+    def run(decay):
+        (param,) = weights([(6, 5)], torch.float64)
+        optimizer = coinstep.Auto([param], weight_decay=1, config=coinstep.AutoConfig(decay=decay))
+        for _ in range(50):
+            param.grad = -param.detach()
+            optimizer.step()
+        return param
+
+    assert_close(run(LearnedDecay()), run(LearnedDecay(rate=0)))

@@ -51,16 +51,16 @@ SHAPES = {
     "orthogonalised": [(30, 26), (64, 70)],
     "blocks of a prime side": [(131, 40), (20, 139)],
     "a table": [(600, 4)],
-    "convolutions": [(5, 3, 2, 2), (7, 1, 3, 3), (1, 4, 6)],
+    "convolutions": [(5, 3, 2, 2), (7, 1, 3, 3), (1, 4, 6), (17, 16, 3, 3)],
     "experts": [(3, 16, 25), (2, 24, 24)],
-    "factored": [(260, 256), (4100, 16)],
+    "factored": [(260, 256), (4100, 16), (100, 90), (131, 140)],
     "loose numbers": [(), (4,), (40,)],
 }
 
 
 @pytest.mark.parametrize("shapes", SHAPES)
 def test_every_kind_of_tensor(shapes, executor):
-    assert_same_run(doubles(*SHAPES[shapes]), 14, executor, total_steps=40)
+    assert_same_run(doubles(*SHAPES[shapes]), 24, executor, total_steps=40)
 
 
 @pytest.mark.parametrize("shape", [(260, 256), (257, 600), (4100, 24), (3, 150, 160)], ids=str)

@@ -13,8 +13,16 @@ def rms(x):
     return math.sqrt(np.mean(np.square(x)))
 
 
-def young(t, beta):
-    return max(2 / (t + 1), 1 - beta)
+def young(t):
+    return max(5 / (t + 4), 0.003)
+
+
+def cosine(a, b):
+    return np.sum(a * b) / (np.linalg.norm(a) * np.linalg.norm(b) or 1)
+
+
+def samples(t):
+    return min(t, 16 + math.floor((t - 16) * 0.381966))
 
 
 def stack_shape(w):
@@ -38,62 +46,78 @@ def shows_training(matrix):
     return overlap > 1 + 16 / m or kurtosis > max(8 * math.sqrt(24 / lines.size), 0.5)
 
 
-def blocks_of(length, other):
+def blocks_of(length, other, filters=False):
     """The index ranges of a side's blocks, and how many lines the last one lacks."""
     if length == 1 or length > max(512, 4 * other) or (length > 128 and other < 16):
         return []
-    count = 1 if length <= 128 else math.ceil(length / min(128, other))
+    count = 1 if length <= 128 else math.ceil(length / (128 if filters else min(128, other)))
     size = math.ceil(length / count)
     return [(slice(first, min(first + size, length)), size) for first in range(0, length, size)]
 
 
 def newton_schulz(x):
-    u, s, vt = np.linalg.svd(x, full_matrices=False)
-    norm = np.linalg.norm(x)
-    s = s / norm
-    for _ in range(1 if min(x.shape) < 64 else 2 if min(x.shape) < 128 else 3):
-        s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
-    return norm * (u * s) @ vt
+    short, long = sorted(x.shape)
+    if short < 24 or long > max(16384, 4 * short):
+        return x
+    height = len(x) if x.shape[1] <= 128 else math.ceil(len(x) / math.ceil(len(x) / 128))
+    strips = []
+    for strip in np.split(x, range(height, len(x), height)):
+        u, s, vt = np.linalg.svd(strip, full_matrices=False)
+        s = s / (norm := np.linalg.norm(strip) or 1)
+        for _ in range(1 if short < 64 else 2 if short < 128 else 3):
+            s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+        strips.append(norm * (u * s) @ vt)
+    return np.concatenate(strips)
 
 
 class Soap:
-    def __init__(self, rows, columns, factored, depthwise):
-        self.blocks = [[] if depthwise else blocks_of(rows, columns), blocks_of(columns, rows)]
+    def __init__(self, rows, columns, size, depthwise, filters):
+        self.blocks = [
+            [] if depthwise else blocks_of(rows, columns),
+            blocks_of(columns, rows, filters),
+        ]
         self.bases = [np.eye(rows), np.eye(columns)]
         self.factors = [np.zeros((rows, rows)), np.zeros((columns, columns))]
         self.variances = [np.ones(rows), np.ones(columns)]
+        factored = size >= (2**13 if all(self.blocks) else 2**16)
         self.squares = None if factored else np.zeros((rows, columns))
         self.t = 0
 
     def relative(self, side):
-        return self.variances[side] / self.variances[side].mean() + 0.05
+        return self.variances[side] / self.variances[side].mean() + 0.03
 
     def __call__(self, grad, momentum, grad_mean_square, count):
-        side = 1 - bin(self.t).count("1") % 2
-        t = self.t = self.t + 1
-        p, q = self.bases
-        half = (grad @ q) if side == 0 else (p.T @ grad).T
-        weight = min(2 * young(t, 0.95), 1)
-        seen = half / self.relative(1 - side) @ half.T
-        self.factors[side] = (1 - weight) * self.factors[side] + weight * seen
+        self.t += 1
+        n, (p, q), due = samples(self.t), self.bases, False
+        side, sampled = 1 - bin(n - 1).count("1") % 2, n > samples(self.t - 1)
+        if sampled:
+            half = (grad @ q) if side == 0 else (p.T @ grad).T
+            weight = count and min(2 * max(2 / (n + 1), 0.03), 1)
+            seen = half / self.relative(1 - side) @ half.T
+            self.factors[side] = (1 - weight) * self.factors[side] + weight * seen
+            pair_end = n + n % 2
+            due = self.blocks[side] and math.isqrt(4 * pair_end) > math.isqrt(4 * (pair_end - 2))
 
-        squares, weight = (p.T @ grad @ q) ** 2, count and young(count, 0.997)
-        if self.squares is None:
-            for each, lines in enumerate((squares, squares.T)):
-                seen = (lines / self.relative(1 - each)).mean(1)
-                self.variances[each] = (1 - weight) * self.variances[each] + weight * seen
-            v = np.outer(self.relative(0), self.relative(1)) * self.variances[0].mean()
-        else:
+        squares, weight = (p.T @ grad @ q) ** 2, count and young(count)
+        if self.squares is not None:
             self.squares = (1 - weight) * self.squares + weight * squares
-            v = self.squares + 1e-8 * grad_mean_square
-        u = p.T @ momentum @ q / np.sqrt(v)
-        table = max(u.shape) > max(16384, 4 * min(u.shape))
-        u = p @ (newton_schulz(u) if min(u.shape) >= 24 and count and not table else u) @ q.T
+            u = p.T @ momentum @ q / np.sqrt(self.squares + 1e-8 * grad_mean_square)
+            u = p @ newton_schulz(u) @ q.T
+            if due:
+                self.refresh(side, grad.any(0))
+            return u
 
-        pair_end = t + t % 2
-        if self.blocks[side] and math.isqrt(4 * pair_end) > math.isqrt(4 * (pair_end - 2)):
+        if all(self.blocks) and self.t > 16:
+            weight = sampled * min(weight / 0.381966, 1)
+        for each, lines in enumerate((squares, squares.T)):
+            seen = (lines / self.relative(1 - each)).mean(1)
+            self.variances[each] = (1 - weight) * self.variances[each] + weight * seen
+        if due:
             self.refresh(side, grad.any(0))
-        return u
+        p, q = self.bases
+        v = np.outer(self.relative(0), self.relative(1)) * self.variances[0].mean()
+        shrunk = np.linalg.norm(q, axis=1)
+        return newton_schulz(p @ (p.T @ momentum @ q / np.sqrt(v)) @ q.T / shrunk) * shrunk
 
     def refresh(self, side, active):
         basis, carry = self.bases[side].copy(), np.zeros_like(self.bases[side])
@@ -125,11 +149,12 @@ class Track:
         self.shape, self.is_matrix = stack_shape(w), w.ndim >= 2 and w.size >= 2
         depth, rows, columns = self.shape
         own, usual = rms(w.reshape(self.shape)[0]), 1 / math.sqrt(3 * columns)
-        self.reference, self.size = 0, 0.005
+        self.reference, self.size = 0, 0.004
         if self.is_matrix:
             self.size = 0.16 * (0.06 if own < min(usual, 0.1) / 30 else math.sqrt(own * usual))
             depthwise = w.ndim > 2 and depth == 1 and w.shape[1] == 1
-            self.soaps = [Soap(rows, columns, w.size >= 2**16, depthwise) for _ in range(depth)]
+            filters = w.ndim > 2 and depth == 1 and columns > w.shape[1]
+            self.soaps = [Soap(rows, columns, w.size, depthwise, filters) for _ in range(depth)]
         elif alone and w.size < 32 and own:
             self.reference, self.size = own, 0.04 * own
         if trained:
@@ -138,6 +163,8 @@ class Track:
         self.trained, self.t, self.unit = trained, 0, math.inf
         self.momentum = self.squares = self.mean_square = self.update_square = 0
         self.cosine_square = self.streak = self.rounds = self.swell = self.surge = 0
+        self.alignment = self.radial_square = self.radial_slope = 0
+        self.gain = 1
 
     def clipped(self, grad):
         if self.t <= 3:
@@ -149,29 +176,42 @@ class Track:
         return grad
 
     def bet(self, grad, weight):
-        back = self.start - self.w
-        cosine = np.sum(grad * back) / np.linalg.norm(grad) / np.linalg.norm(back)
-        self.cosine_square += 8 / (self.t + 6) * (cosine**2 - self.cosine_square)
-        coin = rms(grad) * cosine / math.sqrt(self.mean_square * self.cosine_square)
+        c = cosine(grad, self.gain * self.start - self.w)
+        self.cosine_square += 8 / (self.t + 6) * (c**2 - self.cosine_square)
+        coin = rms(grad) * c / math.sqrt(self.mean_square * self.cosine_square)
         self.streak += 0.1 * (coin - self.streak)
         self.rounds += weight * (1 - np.clip(self.streak, 0, 1) ** 2 + 4 * min(self.streak, 0) ** 2)
         self.swell += 0.1 * (rms(grad) ** 2 / self.mean_square - self.swell)
         if coin > 0 and self.swell > 1:
-            coin /= 4 * self.swell - 3
-        self.size *= math.exp(1.6 * weight * coin / (self.rounds + 16))
+            coin /= 6 * self.swell - 5
+        self.size *= math.exp(1.8 * weight * coin / (self.rounds + 14))
+
+    def learned_decay(self, grad, gamma):
+        c = cosine(grad, self.w)
+        self.radial_square += 8 / (self.t + 7) * (c**2 - self.radial_square)
+        slope = (
+            rms(grad) * c / math.sqrt(self.mean_square * (self.radial_square + 0.01 / grad.size))
+        )
+        self.radial_slope += 0.2 * (slope - self.radial_slope)
+        step = self.size / (rms(self.w) + 4 * self.size)
+        share = max(0.3 * gamma * step * np.clip(self.radial_slope, -2, 2), self.gain - 1)
+        self.gain *= 1 - share
+        return share
 
     def direction(self, grad):
-        self.momentum += max(1 / self.t, 0.3) * (grad - self.momentum)
-        ahead = 0.7 * self.momentum + 0.3 * grad
+        self.alignment += 0.05 * (cosine(grad, self.momentum) - self.alignment)
+        weight = np.clip(0.35 * math.exp(4 * self.alignment**3), 0.05, 0.7)
+        self.momentum += max(1 / self.t, weight) * (grad - self.momentum)
+        ahead = self.momentum + 0.65 * weight * (grad - self.momentum)
         if not self.is_matrix:
-            self.squares += young(self.t, 0.997) * (grad**2 - self.squares)
+            self.squares += young(self.t) * (grad**2 - self.squares)
             return ahead / np.sqrt(self.squares)
         pairs = zip(self.soaps, grad.reshape(self.shape), ahead.reshape(self.shape), strict=True)
         u = np.stack([soap(g, m, self.mean_square, self.t) for soap, g, m in pairs]).reshape(
             grad.shape
         )
         self.update_square += 2 / (self.t + 1) * (rms(u) ** 2 - self.update_square)
-        return (self.momentum != 0) * u / (4 * max(math.sqrt(self.update_square), rms(u) / 3))
+        return u / (4 * max(math.sqrt(self.update_square), rms(u) / 3))
 
     def step(self, grad, gamma, lr, weight_decay, epoch, cap):
         self.t += 1
@@ -182,6 +222,7 @@ class Track:
         if self.t > 1:
             self.bet(grad, gamma / lr**0.7 / (1 + (self.t / epoch) ** 2))
         size = self.size = min(self.size, cap)
+        shrink = self.learned_decay(grad, gamma) if self.is_matrix else 0
         if self.reference:
             own = np.maximum(abs(self.w), np.where(self.start == 0, 0.2, abs(self.start)))
             size = np.minimum(size * own / self.reference, cap)
@@ -189,7 +230,8 @@ class Track:
             self.w *= 1 - gamma * self.size * weight_decay
         elif self.is_matrix and not self.trained:
             self.w *= 1 - gamma / (2 * epoch)
-        self.w -= gamma * size * self.direction(grad)
+        step = gamma * size * self.direction(grad) + shrink * self.w
+        self.w -= (self.momentum != 0) * step
         self.average += 12 / (self.t + 11) * (self.w - self.average)
 
 

@@ -17,10 +17,9 @@ LONGEST_KERNEL = 15
 """Three dimensions are a convolution's, not a stack's, if either of the last two is this short."""
 HUGE_ON_CPU, HUGE = 1 << 22, 1 << 25
 """From this many weights, products work in place, on a sixteenth of as many at a time."""
-TILE = 512
 LARGE = 1 << 16
 """From this many weights, a tensor's memory matters more than the calls that it takes."""
-BUCKET_ON_CPU, BUCKET = 1 << 21, 1 << 24
+BUCKET_ON_CPU, BUCKET = 1 << 21, 1 << 25
 """The most weights in a bucket of several tensors, which bounds the temporaries."""
 
 
@@ -112,20 +111,6 @@ def slabs(x: Tensor, dim: int, size: int | None) -> Sequence[Tensor]:
 def widened(x: Tensor) -> Tensor:
     """`x`, in a dtype that its device can multiply at speed."""
     return x.to(product_dtype(x.device)) if x.dtype == torch.bfloat16 else x
-
-
-def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
-    """`a @ b` for stacks. Where they must be widened, that is done a tile at a time."""
-    if a.dtype != torch.bfloat16 or product_dtype(a.device) == a.dtype:
-        return torch.bmm(a, b, out=out)
-    out = a.new_empty(*a.shape[:2], b.size(2)) if out is None else out
-    for rows, targets in zip(a.split(TILE, 1), out.split(TILE, 1), strict=True):
-        for columns, target in zip(b.split(TILE, 2), targets.split(TILE, 2), strict=True):
-            total = torch.zeros_like(target, dtype=torch.float32)
-            for left, right in zip(rows.split(TILE, 2), columns.split(TILE, 1), strict=True):
-                total.baddbmm_(left.float(), right.float())
-            target.copy_(total)
-    return out
 
 
 def real_dtype(param: Tensor) -> torch.dtype:

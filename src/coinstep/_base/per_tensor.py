@@ -16,6 +16,7 @@ from .state import Slot, StackedState, number_slot
 
 AGE = "age"
 """How many steps a tensor has been in. It decides which work is done, so it stays on the host."""
+NO_BUFFERS: Mapping[str, Sequence[Tensor]] = {}
 _CPU = torch.device("cpu")
 _zero = private.foreach("zero_")
 
@@ -66,12 +67,11 @@ class PerTensorScalars:
         self.ages = {bucket: ages[span] for bucket, span in self._spans.items()}
         self._bucket_sums = {bucket: self._sums[:, span] for bucket, span in self._spans.items()}
         self._first_sum = self._sums[0]
+        self.parts: dict[ParamBucket, dict[str, Tensor]] = {}
+        """Each bucket's part of each vector."""
         for bucket, span in self._spans.items():
             bucket.states = held[span]
-
-    def of(self, bucket: ParamBucket) -> dict[str, Tensor]:
-        """A bucket's part of each vector."""
-        return {name: vector[self._spans[bucket]] for name, vector in self.numbers.items()}
+            self.parts[bucket] = {name: vector[span] for name, vector in self.numbers.items()}
 
     def is_current(self, buckets: Sequence[ParamBucket]) -> bool:
         """Whether it has these buckets, with their state as it was. Others may be idle."""
@@ -85,7 +85,8 @@ class PerTensorScalars:
         if len(self.active) < len(self.buckets):
             self._sums.zero_()
         for bucket in self.active:
-            bucket.run(rule, out=(sums := self._bucket_sums[bucket]))
+            sums = self._bucket_sums[bucket]
+            bucket.run(rule, extra=NO_BUFFERS, per_tensor=self.parts[bucket], out=sums)
             if bucket.idle:
                 _zero([sums[:, row] for row in bucket.idle])
         return [move(self._first_sum.sum(), self.device)]

@@ -2,6 +2,7 @@
 
 from .adam import Adam
 from .direction import Direction, Preconditioner
+from .momentum import Momentum
 from .soap import Soap
 
-__all__ = ["Adam", "Direction", "Preconditioner", "Soap"]
+__all__ = ["Adam", "Direction", "Momentum", "Preconditioner", "Soap"]

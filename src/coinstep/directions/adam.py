@@ -5,18 +5,20 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from .._base.options import DECAY, check_fields
+from .._base.options import AT_LEAST_ONE, DECAY, check_fields
 from .._engine import TINY
 from .direction import Direction
 
 
-def newest_weight(ops: Any, count: Any, beta: Any) -> Any:
-    """The newest term's weight in an average. While the run is young, it covers half of it."""
-    return ops.maximum(2 / (ops.maximum(count, 1.0) + 1), 1 - beta)
+def newest_weight(ops: Any, count: Any, beta: Any, memory: Any) -> Any:
+    """The newest term's weight in an average that covers at most `1 / memory` of the run."""
+    return ops.maximum(memory / (ops.maximum(count, 1.0) + (memory - 1)), 1 - beta)
 
 
-def normalize(ops: Any, x: Any, grad: Any, momentum: Any, beta2: Any, floor: Any = 0.0) -> Any:
-    weight = x.moving * newest_weight(ops, x.count, beta2)
+def normalize(
+    ops: Any, x: Any, grad: Any, momentum: Any, beta2: Any, memory: Any, floor: Any = 0.0
+) -> Any:
+    weight = x.moving * newest_weight(ops, x.count, beta2, memory)
     x.mean_square = ops.lerp(x.mean_square, grad * grad, weight)
     return momentum / ops.sqrt(x.mean_square + (floor + TINY))
 
@@ -27,14 +29,16 @@ class Adam(Direction):
 
     Args:
         beta2: what is left of the mean square after a step.
+        memory: while the run is young, it covers the last `1 / memory` of it.
     """
 
     state = ("mean_square",)
 
     beta2: float = 0.997
+    memory: float = 5.0
 
     def __post_init__(self) -> None:
-        check_fields(self, beta2=DECAY)
+        check_fields(self, beta2=DECAY, memory=AT_LEAST_ONE)
 
     def transform(self, ops: Any, x: Any, grad: Any, momentum: Any) -> Any:
-        return normalize(ops, x, grad, momentum, self.beta2)
+        return normalize(ops, x, grad, momentum, self.beta2, self.memory)

@@ -18,7 +18,7 @@ class Preconditioner(Protocol):
     """A direction's work on whole tensors, for one bucket."""
 
     def buffers(self) -> Buffers:
-        """Room for the gradient, as `signal`, and the momentum, as `update`."""
+        """Room for the momentum, as `update`, and for the gradient, if wanted, as `signal`."""
 
     def precondition(self) -> None:
         """Turn `update` into the direction, in place. It may set each tensor's number `scale`."""

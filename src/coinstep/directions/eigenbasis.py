@@ -83,6 +83,23 @@ class Eigenbasis:
                 out.view(product.shape).copy_(product)
         return out
 
+    def compose(self, diagonal: Tensor, *, without_scales: bool) -> tuple[Tensor, Tensor | None]:
+        """The blocks that rotate, multiply by `diagonal` and rotate back, in its dtype.
+
+        Rotating back also applies the scales of `refresh`. They can be had apart, for the columns.
+        """
+        stack = len(diagonal)
+        entries = diagonal.view(stack, -1)
+        entries = pad(entries, (0, self.padding)) if self.padding else entries
+        back, scales = self.basis, None
+        if without_scales:
+            scales = torch.linalg.vector_norm(back, dim=2, keepdim=True)
+            back, scales = back / scales, scales.view(stack, 1, -1)[..., : self.length]
+        there = self.basis * entries.view(-1, 1, self.size)
+        there, back = (widened(x.to(diagonal.dtype)) for x in (there, back))
+        blocks = torch.bmm(there, back.mT).to(diagonal.dtype)
+        return blocks, None if scales is None else scales.to(diagonal.dtype)
+
     def observe(self, x: Tensor, scales: Tensor, weight: float | Tensor) -> None:
         """Move the covariance towards XXᵀ on the rows, or XᵀX on the columns.
 
@@ -100,7 +117,7 @@ class Eigenbasis:
             seen = product.to(self.covariance) if seen is None else seen.add_(product)
         assert seen is not None
         if isinstance(weight, Tensor):
-            weight = weight.to(seen).repeat_interleave(len(seen) // len(weight)).view(-1, 1, 1)
+            weight = weight.to(seen)[:, None].expand(-1, len(seen) // len(weight)).reshape(-1, 1, 1)
         self.covariance.lerp_(seen, weight)
 
     def refresh(self, tolerance: float | None, active: Tensor | None) -> Tensor:

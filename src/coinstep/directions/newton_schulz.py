@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from .._base.matrices import matmul, slabs
-from .._engine import on_host
+from .._base.matrices import widened
+from .._engine import TINY, on_host
 
 COEFFICIENTS = (3.4445, -4.775, 2.0315)
 """Muon's quintic, which trades exactness for a steep rise from zero."""
@@ -21,7 +22,12 @@ holds more than this share of the squared norm; then the iteration could diverge
 
 def orthogonalize(x: Tensor, coefficients: Sequence[float], steps: int, eps: float) -> Tensor:
     """For a matrix or a stack, X ← X / ‖X‖ and then X ← aX + (bA + cA²)X, where A = XXᵀ."""
-    x = x / torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True).clamp(min=eps)
+    norm = torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True)
+    return _unit_iterate(x / norm.clamp(min=eps), coefficients, steps)
+
+
+def _unit_iterate(x: Tensor, coefficients: Sequence[float], steps: int) -> Tensor:
+    """The same for matrices of unit norm, which it may overwrite."""
     short, long = sorted(x.shape[-2:])
     gram, plain = _gram(x), [1] * steps
     oblong = short >= SHORTEST and long >= 2 * short and short * long >= SMALLEST
@@ -36,25 +42,25 @@ def orthogonalize(x: Tensor, coefficients: Sequence[float], steps: int, eps: flo
     return x
 
 
-def orthogonalize_in_place(
-    x: Tensor, room: Tensor, slab: int, coefficients: Sequence[float], steps: int
-) -> None:
-    """The same for a stack of unit norm that is too large to copy. `room` is as large as it."""
-    (a, b, c), wide = coefficients, x.mT if x.size(1) > x.size(2) else x
-    depth, short, long = wide.shape
-    squares = room.view(-1)[: min(long // short, 2) * depth * short**2].view(
-        -1, depth, short, short
-    )
-    for _ in range(steps):
-        gram = matmul(wide, wide.mT, squares[0])
-        if len(squares) == 2:
-            matmul(gram, gram, squares[1]).mul_(c).add_(gram, alpha=b)
-        for part in slabs(wide, 2, slab):
-            if len(squares) == 2:
-                change = matmul(squares[1], part)
-            else:
-                change = matmul(gram, matmul(gram, part).mul_(c).add_(part, alpha=b))
-            part.copy_(change.add_(part, alpha=a))
+def flatten_strips(x: Tensor, out: Tensor, height: int, steps: int, slab: int | None) -> None:
+    """Iterate on each strip of `height` rows of a stack, and multiply it by the norm that it had.
+
+    The cost of a weight then does not grow with the width. With a `slab`, it takes about that many
+    weights at a time.
+    """
+    depth, rows, columns = x.shape
+    at_a_time = height * max(slab // (depth * height * columns), 1) if slab else rows
+    for part, target in zip(x.split(at_a_time, 1), out.split(at_a_time, 1), strict=True):
+        missing = -part.size(1) % height
+        part = pad(part, (0, 0, 0, missing)) if missing else part
+        strips = widened(part).contiguous().view(-1, height, columns)
+        norms = torch.linalg.vector_norm(strips, dim=(1, 2), keepdim=True).add_(TINY)
+        # The batched product is the slower for a stack of one.
+        flat = _unit_iterate(strips.div_(norms).squeeze(0), COEFFICIENTS, steps).view(strips.shape)
+        if missing or slab:
+            target.copy_(flat.mul_(norms).view(part.shape)[:, : target.size(1)])
+        else:
+            torch.mul(flat, norms, out=target.view(flat.shape))
 
 
 def _gram(x: Tensor, out: Tensor | None = None) -> Tensor:

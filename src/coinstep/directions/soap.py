@@ -7,6 +7,7 @@ matrices then get a few of Muon's Newton–Schulz steps (Jordan and others 2024)
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -17,15 +18,24 @@ import torch
 from torch import Tensor
 
 from .._base import Group, ParamBucket, Slot
-from .._base.matrices import Matrices, matrices_of, real_dtype
-from .._base.options import AT_LEAST_ONE, DECAY, POSITIVE, check_fields, optional, several, whole
+from .._base.matrices import Matrices, is_large, matrices_of, real_dtype
+from .._base.options import (
+    AT_LEAST_ONE,
+    DECAY,
+    POSITIVE,
+    Range,
+    check_fields,
+    optional,
+    several,
+    whole,
+)
 from .._base.sharding import is_sharded
 from .._base.state import StackedState, number_slot
 from .._engine import TINY, Table
-from .adam import newest_weight, normalize
+from .adam import normalize
 from .direction import Buffers, Direction, Preconditioner
 from .eigenbasis import block_shape
-from .soap_stack import NAMES, SIDES, SoapStack
+from .soap_stack import NAMES, SIDES, ElementwiseStack, FactoredStack, SoapStack
 
 
 @dataclass(frozen=True)
@@ -37,16 +47,23 @@ class Soap(Direction):
 
     Args:
         beta2: what is left of V after a step.
-        factor_beta: what is left of L and R after a step.
+        memory: while the run is young, V covers the last `1 / memory` of it.
+        factor_beta: what is left of L and R after a sample.
+        sample_rate: the share of the gradients that L and R see. The default is 1/φ², the number
+            that is furthest from any period. A factored V sees the same, unless it is a table's.
+        sampled_at_first: they see this many gradients in a row at the start.
         block_size: L and R are block-diagonal, with blocks of at most this size.
         smallest_block: a side is not rotated if its blocks would have to be smaller.
         longest_rotated: the longer side of a matrix is not rotated past this length, if it is
             also over `longest_aspect` times the shorter. It is then likely a table's.
         ns_from: a matrix takes one Newton–Schulz step for each of these lengths that its shorter
             side reaches. The steps flatten the spectrum, which is the more uneven the wider it is.
+        ns_rows: a matrix whose sides are both longer is cut into strips of at most this many rows,
+            which are orthogonalised apart.
         ns_longest: a table whose longer side is past this length takes none.
         factored_from: from this many weights, V is kept as a row's factor times a column's.
-        refreshes: by step t, each basis has been refreshed about this many times √t.
+        tables_factored_from: the same for a matrix with a side that is not rotated.
+        refreshes: after n samples, each basis has been refreshed about this many times √n.
         column_tolerance: a column whose gradients are over this many times the median column's
             takes shorter steps in proportion. None treats all alike.
         floor: added to V, as a share of its mean.
@@ -56,18 +73,23 @@ class Soap(Direction):
     """
 
     beta2: float = 0.997
-    factor_beta: float = 0.95
+    memory: float = 5.0
+    factor_beta: float = 0.97
+    sample_rate: float = 0.381966
+    sampled_at_first: int = 16
     block_size: int = 128
     smallest_block: int = 16
     longest_rotated: int = 512
     longest_aspect: float = 4.0
     ns_from: tuple[int, ...] = (24, 64, 128)
+    ns_rows: int = 128
     ns_longest: int = 16384
-    factored_from: int = 1 << 16
+    factored_from: int = 1 << 13
+    tables_factored_from: int = 1 << 16
     refreshes: float = 2.0
     column_tolerance: float | None = 2.0
     floor: float = 1e-8
-    line_floor: float = 0.05
+    line_floor: float = 0.03
     rms: float = 0.25
     largest_burst: float = 3.0
 
@@ -75,9 +97,13 @@ class Soap(Direction):
         check_fields(
             self,
             beta2=DECAY,
+            memory=AT_LEAST_ONE,
             factor_beta=DECAY,
+            sample_rate=Range("(", 0, 1, "]"),
+            sampled_at_first=whole(1),
             block_size=whole(1),
             smallest_block=whole(1),
+            ns_rows=whole(1),
             ns_from=several(None, whole(1)),
             column_tolerance=optional(AT_LEAST_ONE),
             largest_burst=AT_LEAST_ONE,
@@ -93,15 +119,17 @@ class Soap(Direction):
             "column_variance": Slot(dtype, (depth, 1, columns), fill=1.0),
             "update_mean_square": number_slot(param),
         }
-        if not self.is_factored(shape):
-            slots["rotated_mean_square"] = Slot(dtype, shape)
         # The rows of a depthwise convolution act on separate inputs.
         depthwise = param.ndim > 2 and depth == param.size(1) == 1
         for side, name in SIDES.items():
-            longest = self._longest_block(shape[side], shape[3 - side])
+            filters = side == 2 and param.ndim > 2 and columns > param.size(1) and depth == 1
+            longest = self._longest_block(shape[side], shape[3 - side], filters)
             if longest and not (depthwise and side == 1):
                 blocks = Slot(dtype, (depth, *block_shape(shape[side], longest)))
                 slots[f"{name}_covariance"] = slots[f"{name}_basis"] = blocks
+        rotated = {"row_basis", "column_basis"} <= slots.keys()
+        if math.prod(shape) < (self.factored_from if rotated else self.tables_factored_from):
+            slots["rotated_mean_square"] = Slot(dtype, shape)
         return slots
 
     def bind(
@@ -109,32 +137,44 @@ class Soap(Direction):
     ) -> Preconditioner:
         return _Rotated(self, bucket, numbers, ages)
 
-    def is_factored(self, shape: Matrices) -> bool:
-        return math.prod(shape) >= self.factored_from
+    def samples(self, steps: int) -> int:
+        """How many of a tensor's first `steps` gradients are sampled."""
+        first = self.sampled_at_first
+        return steps if steps <= first else first + int((steps - first) * self.sample_rate)
+
+    def strip_height(self, shape: Matrices) -> int:
+        narrow = shape.columns <= self.ns_rows
+        return shape.rows if narrow else block_shape(shape.rows, self.ns_rows)[1]
 
     def orthogonalizing_steps(self, shape: Matrices) -> int:
         short, long = sorted(shape[1:])
         vocabulary = long > max(self.ns_longest, self.longest_aspect * short)
-        return 0 if vocabulary else sum(short >= length for length in self.ns_from)
+        return (
+            0 if vocabulary else sum(min(short, self.ns_rows) >= length for length in self.ns_from)
+        )
 
-    def _longest_block(self, length: int, other: int) -> int:
-        """0 for a side that is not rotated. A long side's blocks hold no more than the matrix."""
+    def _longest_block(self, length: int, other: int, filters: bool) -> int:
+        """0 for a side that is not rotated. A long side's blocks hold no more than the matrix.
+
+        The inputs of `filters` are neighbouring pixels, so alike that full blocks pay.
+        """
         if length == 1 or length > max(self.longest_rotated, self.longest_aspect * other):
             return 0
         if length <= self.block_size:
             return length
-        return min(self.block_size, other) if other >= self.smallest_block else 0
+        if other < self.smallest_block:
+            return 0
+        return self.block_size if filters else min(self.block_size, other)
 
 
-def normalize_rotated(ops: Any, x: Any, *, beta2: Any, floor: Any) -> None:
-    x.update = normalize(ops, x, x.signal, x.update, beta2, floor * x.grad_mean_square)
+def normalize_rotated(ops: Any, x: Any, *, beta2: Any, memory: Any, floor: Any) -> None:
+    x.update = normalize(ops, x, x.signal, x.update, beta2, memory, floor * x.grad_mean_square)
 
 
 def rescale(ops: Any, x: Any, *, rms: Any, burst: Any) -> None:
     # The long memory leaves a rare large gradient its weight.
     latest = x.norm * x.norm / x.size
-    remembered = ops.lerp(x.update_mean_square, latest, newest_weight(ops, x.count, 1.0))
-    x.update_mean_square = ops.where(latest > 0, remembered, x.update_mean_square)
+    x.update_mean_square = ops.lerp(x.update_mean_square, latest, x.moving * 2 / (x.count + 1))
     x.scale = rms / ops.sqrt(ops.maximum(x.update_mean_square, latest / (burst * burst)) + TINY)
 
 
@@ -142,39 +182,42 @@ class _Rotated:
     def __init__(
         self, settings: Soap, bucket: ParamBucket, numbers: Mapping[str, Tensor], ages: list[int]
     ) -> None:
-        self.bucket, self.numbers = bucket, numbers
+        self.settings, self.bucket, self.numbers = settings, bucket, numbers
         self._kept: Buffers | None = None
-        self.settings, self.stacks, first = settings, [], 0
-        shapes = [param.shape for param in bucket.params]
+        self.stacks: list[SoapStack] = []
+        shapes, first = [param.shape for param in bucket.params], 0
         for (_, age), alike in groupby(zip(shapes, ages, strict=True)):
+            slots = settings.slots(bucket.group, bucket.params[first])
+            kind = ElementwiseStack if "rotated_mean_square" in slots else FactoredStack
             members = slice(first, first := first + len(list(alike)))
-            self.stacks.append(SoapStack(settings, bucket, members, numbers, age))
+            self.stacks.append(kind(settings, bucket, members, numbers, age))
         slot = {"update_mean_square": Slot(numbers["count"].dtype, ())}
         self.state = StackedState(bucket.states, slot, bucket.device)
         norms = torch.zeros_like(numbers["count"])
         self._norms = [norms[stack.members] for stack in self.stacks]
         vectors = {"norm": norms, **self.state.tensors}
-        vectors |= {name: numbers[name] for name in ("count", "size", "scale")}
+        vectors |= {name: numbers[name] for name in ("count", "moving", "size", "scale")}
         self._sizes = Table({name: [vector] for name, vector in vectors.items()}, bucket.executor)
         self._elementwise: list[Table] = []
 
     def buffers(self) -> Buffers:
         if self._kept is not None:
             return self._kept
+        # Small matrices keep their buffers, since allocating would take longer than the products.
+        keep = not is_large(self.bucket.params[0])
+        names = NAMES if keep or any(stack.needs_gradient() for stack in self.stacks) else NAMES[:1]
         for stack in self.stacks:
-            stack.allocate(self.bucket)
+            stack.allocate(self.bucket, len(names))
         buffers = {
             name: [part for stack in self.stacks for part in stack.buffers.parts[n]]
-            for n, name in enumerate(NAMES)
+            for n, name in enumerate(names)
         }
         self._elementwise = [
             self._table_of(list(stacks))
-            for factored, stacks in groupby(self.stacks, lambda stack: stack.mean_square is None)
-            if not factored
+            for kind, stacks in groupby(self.stacks, type)
+            if kind is ElementwiseStack
         ]
-        # Small matrices keep their buffers, since allocating would take longer than the products.
-        if all(stack.mean_square is not None for stack in self.stacks):
-            self._kept = buffers
+        self._kept = buffers if keep else None
         return buffers
 
     def precondition(self) -> None:
@@ -184,15 +227,16 @@ class _Rotated:
 
     def _precondition(self) -> None:
         settings = self.settings
+        # A step that is skipped has no gradient either, and only the host may know that in time.
+        accepted = self.bucket.accepted
+        some_idle = bool(self.bucket.idle) or isinstance(accepted, Tensor) or not accepted
         for stack in self.stacks:
-            stack.rotate(bool(self.bucket.idle))
-            if stack.mean_square is None:
-                stack.normalize_by_factors()
+            stack.begin(some_idle)
+        options = {"beta2": settings.beta2, "memory": settings.memory, "floor": settings.floor}
         for table in self._elementwise:
-            table.run(normalize_rotated, {"beta2": settings.beta2, "floor": settings.floor})
+            table.run(normalize_rotated, options)
         for stack, norms in zip(self.stacks, self._norms, strict=True):
-            stack.rotate_back(norms)
-            stack.refresh()
+            stack.finish(norms)
             if self._kept is None:
                 stack.free()
         self._sizes.run(rescale, {"rms": settings.rms, "burst": settings.largest_burst})
@@ -201,14 +245,12 @@ class _Rotated:
         for state in self.state, *(stack.state for stack in self.stacks):
             state.dissolve()
 
-    def _table_of(self, stacks: list[SoapStack]) -> Table:
+    def _table_of(self, stacks: list[Any]) -> Table:
         """One pass for the rotated coordinates of many stacks."""
-        columns: dict[str, list[Tensor]] = {name: [] for name in (*NAMES, "mean_square")}
+        columns: dict[str, list[Tensor]] = defaultdict(list)
         for stack in stacks:
-            for column, held in zip(
-                columns.values(), (*stack.rotated, stack.mean_square), strict=True
-            ):
-                column += held.view(len(stack.count), -1)  # type: ignore[union-attr]
+            for name, held in stack.rotated().items():
+                columns[name] += held.view(len(stack.count), -1)
         rows = slice(stacks[0].members.start, stacks[-1].members.stop)
         per_tensor = {
             name: self.numbers[name][rows] for name in ("moving", "count", "grad_mean_square")

@@ -16,14 +16,21 @@ from .._engine import TINY
 from .._engine.scalars import TensorOps
 from .adam import newest_weight
 from .eigenbasis import Eigenbasis
-from .newton_schulz import COEFFICIENTS, orthogonalize, orthogonalize_in_place
+from .newton_schulz import flatten_strips
 
-NAMES = ("signal", "update")
+NAMES = ("update", "signal")
 SIDES = {1: "row", 2: "column"}
+WIDE = 64
+"""From this shorter side, products are faster in 16 bits."""
 
 
 class SoapStack:
-    """The parameters `members` of a bucket, of one shape and one age, under `Soap`'s settings."""
+    """The parameters `members` of a bucket, of one shape and one age, under `Soap`'s settings.
+
+    A step is `allocate`, `begin`, and then `finish`.
+    """
+
+    slab: int | None = None
 
     def __init__(
         self,
@@ -39,11 +46,11 @@ class SoapStack:
         self.shape, slots = matrices_of(param, bucket.group), settings.slots(bucket.group, param)
         del slots["update_mean_square"]
         self.state = StackedState(bucket.states[members], slots, bucket.device)
-        held = {key: tensor.flatten(0, 1) for key, tensor in self.state.tensors.items()}
+        self.held = held = {key: stack.flatten(0, 1) for key, stack in self.state.tensors.items()}
         self.variances = {side: held[f"{name}_variance"] for side, name in SIDES.items()}
-        self.mean_square = held.get("rotated_mean_square")
-        self.slab = slab_size(math.prod(self.shape), bucket.device)
-        self.slab = self.slab if self.mean_square is None else None
+        self.dtype, self.ns_steps = real_dtype(param), settings.orthogonalizing_steps(self.shape)
+        self.strip = settings.strip_height(self.shape)
+        self._fit(bucket.device)
         self.bases = {
             side: Eigenbasis(
                 side, self.shape[side], held[f"{n}_covariance"], held[f"{n}_basis"], self.slab
@@ -53,100 +60,174 @@ class SoapStack:
         }
         for each in self.bases.values() if age == 0 else ():
             each.basis.zero_().diagonal(0, 1, 2).fill_(1)
-        narrow = self.mean_square is None and real_dtype(param) == torch.float32
-        self.dtype = torch.bfloat16 if self.slab else product_dtype(bucket.device)
-        self.dtype = self.dtype if narrow else real_dtype(param)
         self.scales = {side: self._inverse_root(side) for side in SIDES}
 
-    def allocate(self, bucket: ParamBucket) -> None:
+    def needs_gradient(self) -> bool:
+        """Whether the coming step reads the `signal`."""
+        return True
+
+    def allocate(self, bucket: ParamBucket, count: int) -> None:
         params, weights = bucket.params[self.members], bucket.column("weight")[self.members]
-        self.buffers = MatrixBuffers(len(NAMES), params, weights, self.shape, self.dtype)
-        signal, update = self.buffers.matrices
+        self.buffers = MatrixBuffers(count, params, weights, self.shape, self.dtype)
         # Unless it goes by slabs, each product needs an output of its own.
-        spare = None if self.slab or not self.bases else torch.empty_like(signal)
-        self.halves = [signal, update] if spare is None else [spare, spare]
-        shifted = spare is not None and len(self.bases) == 1
-        self.rotated = [self.halves[0], signal] if shifted else [signal, update]
+        self.spare = None if self.slab else torch.empty_like(self.buffers.matrices[0])
 
     def free(self) -> None:
-        del self.buffers, self.halves, self.rotated
+        del self.buffers, self.spare
 
-    def rotate(self, some_idle: bool) -> None:
-        """Fill `rotated`. The sides take turns to observe the gradient."""
-        self.buffers.gather()
-        signal, update = self.buffers.matrices
-        # Each pair of steps serves both sides. The Thue–Morse order has no period, so it can't
-        # fall in with losses that take turns.
-        self.turn = turn = 2 - self.age.bit_count() % 2
-        self.age += 1
-        rate, end = self.settings.refreshes, self.age + self.age % 2
-        self.due = int(rate * math.sqrt(end)) > int(rate * math.sqrt(end - 2))
-        self.active = (
-            torch.linalg.vector_norm(signal, math.inf, 1) > 0 if self.due and turn == 2 else None
-        )
-        watcher, other = self.bases.get(turn), self.bases.get(3 - turn)
-        weight: Any = min(2 * max(2 / (self.age + 1), 1 - self.settings.factor_beta), 1)
-        weight = weight * self.moving if some_idle else weight
-        if watcher and other:
-            half = other.rotate(signal, self.halves[0])
-            watcher.observe(half, self.scales[3 - turn], weight)
-            watcher.rotate(half, signal)
-            watcher.rotate(other.rotate(update, self.halves[1]), update)
-        elif only := watcher or other:
-            if watcher:
-                watcher.observe(signal, self.scales[3 - turn], weight)
-            only.rotate(signal, self.rotated[0])
-            only.rotate(update, self.rotated[1])
+    def begin(self, some_idle: bool) -> None:
+        raise NotImplementedError
 
-    def normalize_by_factors(self) -> None:
-        """Each side's variances are measured once the other side's have been divided out."""
-        signal, update = self.rotated
-        weight = self.moving * newest_weight(TensorOps, self.count, self.settings.beta2)
-        weight = (
-            weight.to(self.variances[1].dtype).repeat_interleave(self.shape.depth).view(-1, 1, 1)
-        )
-        squares = signal.square_()
-        for side, variance in self.variances.items():
-            other = self.scales[3 - side].square().mT
-            seen = torch.bmm(*((squares, other) if side == 1 else (other, squares)))
-            variance.lerp_(seen.to(variance.dtype) / self.shape[3 - side], weight)
-            self.scales[side] = self._inverse_root(side)
-        level = self.variances[1].mean(1, keepdim=True).add_(TINY).rsqrt_().to(self.dtype)
-        update.mul_(self.scales[1] * level).mul_(self.scales[2])
-
-    def rotate_back(self, norms: Tensor) -> None:
+    def finish(self, norms: Tensor) -> None:
         """Leave the direction in the `update` buffer, and each parameter's norm in `norms`."""
-        update, rotated = self.buffers.matrices[1], self.rotated[1]
-        if steps := self.settings.orthogonalizing_steps(self.shape):
-            # The norm is put back, since a rare large gradient must keep its weight.
-            norm = torch.linalg.vector_norm(rotated, dim=(-2, -1), keepdim=True)
-            if self.slab:
-                unit = rotated.div_(norm + TINY)
-                orthogonalize_in_place(unit, self.rotated[0], self.slab, COEFFICIENTS, steps)
-                unit.mul_(norm)
-            else:
-                flat = orthogonalize(rotated.squeeze(0), COEFFICIENTS, steps, TINY)
-                torch.mul(flat, norm, out=rotated)
-        if len(self.bases) == 2:
-            self.bases[2].rotate_back(self.bases[1].rotate_back(update, self.halves[1]), update)
-        elif self.bases:
-            next(iter(self.bases.values())).rotate_back(rotated, update)
-        norms.copy_(torch.linalg.vector_norm(update.view(len(norms), -1), dim=1))
-        self.buffers.scatter(1)
+        update = self.buffers.matrices[0].view(len(norms), -1)
+        norms.copy_(torch.linalg.vector_norm(update, dim=1))
+        self.buffers.scatter(0)
 
-    def refresh(self) -> None:
-        side = self.turn
-        if not self.due or (basis := self.bases.get(side)) is None:
-            return
-        overlaps = basis.refresh(self.settings.column_tolerance, self.active)
-        carried = self.variances[side] if self.mean_square is None else self.mean_square
-        basis.multiply(overlaps, carried.clone(), carried)
-        if self.mean_square is not None:
-            for each, variance in self.variances.items():
-                torch.mean(self.mean_square, 3 - each, keepdim=True, out=variance)
-        self.scales = {each: self._inverse_root(each) for each in SIDES}
+    def _fit(self, device: torch.device) -> None:
+        """Choose the `dtype` and the `slab` of the products."""
+
+    def _is_sampled(self) -> bool:
+        return bool(self.settings.samples(self.age + 1) > self.settings.samples(self.age))
+
+    def _rotate_gradient(self, some_idle: bool) -> Tensor:
+        """Returns PᵀGQ. If this step is sampled, one side observes the gradient on the way."""
+        signal, sampled = self.buffers.matrices[1], self._is_sampled()
+        # Each pair of samples serves both sides. The Thue–Morse order has no period, so it can't
+        # fall in with losses that take turns.
+        before = self.settings.samples(self.age)
+        self.turn = turn = 2 - before.bit_count() % 2
+        watcher, other = self.bases.get(turn), self.bases.get(3 - turn)
+        rate, end = self.settings.refreshes, before + 2 - before % 2
+        due = sampled and int(rate * math.sqrt(end)) > int(rate * math.sqrt(end - 2))
+        self.due, self.active = watcher if due else None, None
+        if self.due and turn == 2:
+            self.active = torch.linalg.vector_norm(signal, math.inf, 1) > 0
+        half = other.rotate(signal, self._output(signal)) if other else signal
+        if watcher and sampled:
+            weight: Any = min(2 * max(2 / (before + 2), 1 - self.settings.factor_beta), 1)
+            weight = weight * self.moving if some_idle else weight
+            watcher.observe(half, self.scales[3 - turn], weight)
+        return watcher.rotate(half, signal if other else self._output(half)) if watcher else half
+
+    def _output(self, x: Tensor) -> Tensor:
+        return x if self.spare is None else self.spare
+
+    def _refresh(self, carried: Tensor) -> None:
+        """Renew the basis that is due, and carry these variances over to it."""
+        assert self.due
+        overlaps = self.due.refresh(self.settings.column_tolerance, self.active)
+        self.due.multiply(overlaps, carried.clone(), carried)
+
+    def _orthogonalize(self, x: Tensor, out: Tensor) -> None:
+        flatten_strips(x, out, self.strip, self.ns_steps, self.slab)
 
     def _inverse_root(self, side: int) -> Tensor:
         variance = self.variances[side]
         relative = variance / variance.mean(side, keepdim=True).add_(TINY)
         return relative.add_(self.settings.line_floor).rsqrt_().to(self.dtype)
+
+
+class ElementwiseStack(SoapStack):
+    """V has a number for each weight. A rule divides by its root between `begin` and `finish`."""
+
+    def rotated(self) -> dict[str, Tensor]:
+        """Where `begin` leaves the columns of that rule."""
+        update, signal = self.buffers.matrices
+        if len(self.bases) == 1:
+            update, signal = signal, self._output(signal)
+        return {"update": update, "signal": signal, "mean_square": self.held["rotated_mean_square"]}
+
+    def begin(self, some_idle: bool) -> None:
+        self.buffers.gather()
+        self._rotate_gradient(some_idle)
+        self.age += 1
+        update, signal = self.buffers.matrices
+        if len(self.bases) == 2:
+            self.bases[2].rotate(self.bases[1].rotate(update, self._output(update)), update)
+        elif self.bases:
+            next(iter(self.bases.values())).rotate(update, signal)
+
+    def finish(self, norms: Tensor) -> None:
+        update, rotated = self.buffers.matrices[0], self.buffers.matrices[len(self.bases) % 2]
+        if self.ns_steps:
+            self._orthogonalize(rotated, rotated)
+        if len(self.bases) == 2:
+            half = self.bases[1].rotate_back(update, self._output(update))
+            self.bases[2].rotate_back(half, update)
+        elif self.bases:
+            next(iter(self.bases.values())).rotate_back(rotated, update)
+        if self.due:
+            self._refresh(mean_square := self.held["rotated_mean_square"])
+            for side, variance in self.variances.items():
+                torch.mean(mean_square, 3 - side, keepdim=True, out=variance)
+                self.scales[side] = self._inverse_root(side)
+        super().finish(norms)
+
+
+class FactoredStack(SoapStack):
+    """V is a row's factor times a column's, so each side's whitening is one matrix: its root.
+
+    The roots change only when the gradient is sampled, and the other steps don't rotate at all.
+    """
+
+    _roots: dict[int, Tensor] | None = None
+    _column_scales: Tensor | None = None
+
+    def needs_gradient(self) -> bool:
+        # A side that is not rotated is likely a table's, whose rare rows a sample would miss.
+        return len(self.bases) < 2 or self._is_sampled()
+
+    def begin(self, some_idle: bool) -> None:
+        self.buffers.gather()
+        if self.needs_gradient():
+            self._roots = None
+            self._measure_variances(self._rotate_gradient(some_idle))
+            if self.due:
+                self._refresh(self.variances[self.turn])
+                self.scales[self.turn] = self._inverse_root(self.turn)
+        self.age += 1
+
+    def finish(self, norms: Tensor) -> None:
+        x = update = self.buffers.matrices[0]
+        self._roots = self._roots or self._find_roots()
+        for side, root in self._roots.items():
+            out = self._output(x) if x is update else update
+            x = self.bases[side].multiply(root, x, out) if side in self.bases else x.mul_(root)
+        if self.ns_steps:
+            self._orthogonalize(x, update)
+            if self._column_scales is not None:
+                update.mul_(self._column_scales)
+        elif x is not update:
+            update.copy_(x)
+        super().finish(norms)
+
+    def _fit(self, device: torch.device) -> None:
+        self.slab = slab_size(math.prod(self.shape), device)
+        if self.dtype == torch.float32 and (self.slab or min(self.shape[1:]) >= WIDE):
+            self.dtype = torch.bfloat16 if self.slab else product_dtype(device)
+
+    def _measure_variances(self, rotated: Tensor) -> None:
+        """Each side's are measured once the other side's have been divided out."""
+        settings, (depth, *_) = self.settings, self.shape
+        weight = newest_weight(TensorOps, self.count, settings.beta2, settings.memory)
+        if len(self.bases) == 2 and self.age >= settings.sampled_at_first:
+            weight = weight.div_(settings.sample_rate).clamp_(max=1)
+        weight = (self.moving * weight).to(self.variances[1].dtype)
+        weight = weight.view(-1, 1).expand(-1, depth).reshape(-1, 1, 1)
+        squares = rotated.square_()
+        for side, variance in self.variances.items():
+            other = self.scales[3 - side].square().mT
+            seen = torch.bmm(*((squares, other) if side == 1 else (other, squares)))
+            variance.lerp_(seen.to(variance.dtype) / self.shape[3 - side], weight)
+            self.scales[side] = self._inverse_root(side)
+
+    def _find_roots(self) -> dict[int, Tensor]:
+        level = self.variances[1].mean(1, keepdim=True).add_(TINY).rsqrt_().to(self.dtype)
+        roots = {1: self.scales[1] * level, 2: self.scales[2]}
+        for side, basis in self.bases.items():
+            # The iteration would undo the shrinking of large columns, so that comes after it.
+            later = side == 2 and self.ns_steps > 0
+            roots[side], scales = basis.compose(roots[side], without_scales=later)
+            self._column_scales = scales
+        return roots

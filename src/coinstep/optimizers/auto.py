@@ -35,10 +35,11 @@ class Auto(FreeOptimizer):
 
         U ← SOAP's direction for a matrix, or Adam's for a vector
         S ← S · exp(stake · coin), where the coin has the sign of ⟨G, W₀ − W⟩
-        W ← W − γ·S·(U + λW)
+        W ← W − γ·S·(U + λW) − δW
 
     The step size S is the wealth of the tensor's own bettor, which wins while longer steps would
-    do better. It starts low if the weights are already trained. γ is the schedule.
+    do better. It starts low if the weights are already trained. γ is the schedule, and δ a decay
+    that a matrix takes on while smaller weights would do better.
 
     Args:
         total_steps: how many steps the run will take; Auto then decays by itself. Past the end it
@@ -210,7 +211,7 @@ class Auto(FreeOptimizer):
         slots = super()._slots(group, param)
         if is_matrix(param) and is_large(param):
             slots |= dict.fromkeys(self._buffers(group, param), compact_slot(param))
-        slots |= number_slots(param, (*NUMBERS, *self.config.step_size.state))
+        slots |= number_slots(param, (*NUMBERS, *self.config.numbers))
         return slots | self.config.direction(param).slots(group, param)
 
     def _partition(

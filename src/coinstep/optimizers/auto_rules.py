@@ -11,11 +11,11 @@ from torch import Tensor
 
 from .._base import guard
 from .._base.matrices import is_matrix
-from .._base.options import AT_LEAST_ONE, DECAY, POSITIVE, Range, check_fields
+from .._base.options import AT_LEAST_ONE, POSITIVE, Range, check_fields
 from .._engine import TINY, Rule
-from ..directions import Adam, Direction, Soap
+from ..directions import Adam, Direction, Momentum, Soap
 from ..schedules import LinearDecay
-from ..step_sizes import Bettor, FirstGuess, StepSizeRule
+from ..step_sizes import Bettor, FirstGuess, LearnedDecay, StepSizeRule
 
 SETTLING = 3
 """A tensor's unit is the least of this many first gradients, in case one of them is wild."""
@@ -40,8 +40,8 @@ class AutoConfig:
         first_guess: gives each tensor its first step size.
         step_size: corrects it as the run goes.
         curve: the warm-up and the decay.
-        momentum: what is left of the momentum after a step.
-        nesterov: the newest gradient's extra share in the update.
+        momentum: averages the gradients for the direction.
+        decay: shrinks a matrix while that lowers the loss.
         renewed_count: when the task changes, a tensor goes on as if it had taken only this many
             steps, so that its averages forget the old task. Infinity turns that off.
         host_trust: at a share r of its peak `lr`, a bet counts as r to this power.
@@ -51,17 +51,17 @@ class AutoConfig:
 
     >>> import coinstep, torch
     >>> config = coinstep.AutoConfig(matrices=coinstep.directions.Soap(block_size=256))
-    >>> coinstep.Auto(torch.nn.Linear(2, 2).parameters(), config=config).config.momentum
-    0.7
+    >>> coinstep.Auto(torch.nn.Linear(2, 2).parameters(), config=config).config.momentum.beta
+    0.65
     """
 
-    matrices: Direction = Soap()  # noqa: RUF009  (frozen, as are the four below)
+    matrices: Direction = Soap()  # noqa: RUF009  (frozen, as are the six below)
     vectors: Direction = Adam()  # noqa: RUF009
     first_guess: FirstGuess = FirstGuess()  # noqa: RUF009
     step_size: StepSizeRule = Bettor()  # noqa: RUF009
     curve: LinearDecay = LinearDecay()  # noqa: RUF009
-    momentum: float = 0.7
-    nesterov: float = 0.3
+    momentum: Momentum = Momentum()  # noqa: RUF009
+    decay: LearnedDecay = LearnedDecay()  # noqa: RUF009
     renewed_count: float = 20.0
     host_trust: float = 0.3
     scheduled_steps: float = 200.0
@@ -71,22 +71,40 @@ class AutoConfig:
     def __post_init__(self) -> None:
         check_fields(
             self,
-            momentum=DECAY,
             renewed_count=Range("(", SETTLING, math.inf, "]"),
             average_memory=AT_LEAST_ONE,
             decay_epochs=POSITIVE,
         )
 
+    @property
+    def numbers(self) -> tuple[str, ...]:
+        """What the parts keep for each tensor."""
+        return (*self.step_size.state, *self.momentum.state, *self.decay.state)
+
     def direction(self, param: Tensor) -> Direction:
         return self.matrices if is_matrix(param) else self.vectors
 
 
-SUMS = ("grad_squares", "displacement_squares", "grad_dot_displacement")
+SUMS = (
+    "grad_squares",
+    *("momentum_squares", "grad_dot_momentum"),
+    *("weight_squares", "grad_dot_weight"),
+    *("displacement_squares", "grad_dot_displacement"),
+)
 
 
-def measure(ops: Any, x: Any) -> tuple[Any, Any, Any]:
-    back = x.start - x.weight
-    return x.grad * x.grad, back * back, x.grad * back
+def measure(ops: Any, x: Any) -> list[Any]:
+    terms = [x.grad * x.grad, x.momentum * x.momentum, x.grad * x.momentum]
+    terms += [x.weight * x.weight, x.grad * x.weight]
+    # The start has shrunk with the rest, and the bettor answers only for the steps.
+    back = x.start * (1 - x.shrunk) - x.weight
+    return [*terms, back * back, x.grad * back]
+
+
+def cosine(ops: Any, x: Any, name: str, valid: Any) -> Any:
+    """Between the gradient and one of the other tensors in `SUMS`."""
+    norms = ops.sqrt(x.grad_squares) * ops.sqrt(getattr(x, f"{name}_squares"))
+    return ops.where(valid, getattr(x, f"grad_dot_{name}") / (norms + TINY), 0.0)
 
 
 def limit_gradient(ops: Any, x: Any, moving: Any) -> Any:
@@ -169,45 +187,51 @@ def choose_rates(config: AutoConfig) -> Rule:
         x.gamma = gamma * x.moving * config.curve.warm_up(ops, x.count)
         relative_norm = limit_gradient(ops, x, moving)
         notice_change(ops, x, relative_norm, config.renewed_count)
-        norms = ops.sqrt(x.grad_squares) * ops.sqrt(x.displacement_squares)
+        x.newest, x.nesterov = config.momentum.weights(ops, x, cosine(ops, x, "momentum", moving))
         betting = moving & (x.count > 1)
-        cosine = ops.where(betting, x.grad_dot_displacement / (norms + TINY), 0.0)
         # Once the data comes round again, the coin rewards memorising it.
         epochs = epochs_per_step * x.count
         weight = ops.where(betting, trust * x.gamma / (1 + epochs * epochs), 0.0)
-        config.step_size.update(ops, x, cosine, relative_norm, weight)
+        config.step_size.update(
+            ops, x, cosine(ops, x, "displacement", betting), relative_norm, weight
+        )
         x.step_size = ops.minimum(x.step_size, cap)
+        rms = ops.where(moving, ops.sqrt(x.weight_squares / x.size), 0.0)
+        x.shrink = config.decay.share(ops, x, cosine(ops, x, "weight", moving), relative_norm, rms)
+        memory = config.average_memory
+        x.recency = x.moving * memory / (ops.maximum(x.count, 1.0) + (memory - 1))
         return (x.step_size * x.share,)
 
     return rule
 
 
-def _update_of(ops: Any, x: Any, config: AutoConfig, direction: Direction) -> tuple[Any, Any]:
+def _update_of(ops: Any, x: Any, direction: Direction) -> tuple[Any, Any]:
     """The clipped gradient, and the direction's elementwise work on Nesterov's momentum."""
     grad = ops.where(x.moving > 0, x.gain * x.grad, 0.0)
-    newest = x.moving * ops.maximum(1 / ops.maximum(x.count, 1.0), 1 - config.momentum)
-    x.momentum = ops.lerp(x.momentum, grad, newest)
-    ahead = x.moving * ops.lerp(x.momentum, grad, config.nesterov)
-    return grad, direction.transform(ops, x, grad, ahead)
+    x.momentum = ops.lerp(x.momentum, grad, x.newest)
+    return grad, direction.transform(ops, x, grad, ops.lerp(x.momentum, grad, x.nesterov))
 
 
 @cache
-def fill_buffers(config: AutoConfig, direction: Direction) -> Rule:
+def fill_buffers(direction: Direction) -> Rule:
     """The pass ahead of a direction's work on whole tensors."""
 
-    def rule(ops: Any, x: Any) -> None:
-        x.signal, x.update = _update_of(ops, x, config, direction)
+    def rule(ops: Any, x: Any, *, signal: bool) -> None:
+        grad, x.update = _update_of(ops, x, direction)
+        if signal:
+            x.signal = grad
 
     return rule
 
 
 @cache
-def descend(config: AutoConfig, direction: Direction | None) -> Rule:
+def descend(direction: Direction | None) -> Rule:
     """The pass that moves the weights: along an elementwise `direction`, or else the buffer."""
 
     def rule(ops: Any, x: Any, *, weight_decay: Any, epoch_decay: Any, cap: Any) -> None:
-        """`cap` is None for matrices, and `epoch_decay` for vectors."""
-        update = x.update if direction is None else _update_of(ops, x, config, direction)[1]
+        """`cap` is None for matrices."""
+        matrix = cap is None
+        update = x.update if direction is None else _update_of(ops, x, direction)[1]
         size = x.step_size * x.scale
         if cap is not None:
             start = ops.where(ops.abs(x.start) > 0, ops.abs(x.start), UNSET)
@@ -216,13 +240,13 @@ def descend(config: AutoConfig, direction: Direction | None) -> Rule:
             size = ops.where(x.reference > 0, relative, size)
         if weight_decay is not None:
             x.weight = x.weight * (1 - x.gamma * x.step_size * weight_decay)
-        elif epoch_decay is not None:
+        elif epoch_decay is not None and matrix:
             x.weight = x.weight * (1 - x.gamma * (1 - x.trained) * epoch_decay)
+        step = update * (x.gamma * size)
+        step = step + x.weight * x.shrink if matrix else step
         # Rotating spreads an update to weights that have had no gradient, and those must stay.
-        x.weight = x.weight - x.gamma * size * ops.where(ops.abs(x.momentum) > 0, update, 0.0)
+        x.weight = x.weight - ops.where(ops.abs(x.momentum) > 0, step, 0.0)
         # As a displacement, the average needs few digits.
-        memory = config.average_memory
-        newest = x.moving * memory / (ops.maximum(x.count, 1.0) + (memory - 1))
-        x.average = ops.lerp(x.average, x.weight - x.start, newest)
+        x.average = ops.lerp(x.average, x.weight - x.start, x.recency)
 
     return rule

@@ -10,15 +10,17 @@ from torch import Tensor
 
 from .._base import ParamBucket, unless_zero
 from .._base.matrices import is_matrix, matrices_of
-from .._base.per_tensor import AGE, PerTensorScalars
+from .._base.per_tensor import AGE, NO_BUFFERS, PerTensorScalars
 from .._engine import Mirror
-from ..directions.direction import Buffers
 from ..step_sizes.first_guess import Guess
 from . import auto_rules as rules
 
 NUMBERS = (AGE, "count", "last_moved", "grad_unit", "grad_mean_square", "surge", *Guess._fields)
-"""What `Auto` keeps for each tensor, besides what its direction and its step-size rule do."""
-SCRATCH = ("size", "share", "moving", "gamma", "gain", "scale", "renewed")
+"""What `Auto` keeps for each tensor, besides what its parts do."""
+SCRATCH = (
+    *("size", "share", "moving", "gamma", "gain", "scale", "renewed"),
+    *("newest", "nesterov", "shrink", "recency"),
+)
 SHORTEST_EPOCH = 25
 """Shorter epochs count as this many steps: learning takes some, however little data there is."""
 MOST_EPOCHS = 20
@@ -32,7 +34,7 @@ class AutoStep(PerTensorScalars):
         states: Mapping[Tensor, dict[str, Any]],
         config: rules.AutoConfig,
     ) -> None:
-        super().__init__(buckets, states, (*NUMBERS, *config.step_size.state), SCRATCH, rules.SUMS)
+        super().__init__(buckets, states, (*NUMBERS, *config.numbers), SCRATCH, rules.SUMS)
         self.config, self.group, self._mean = config, buckets[0].group, Mirror()
         self._choose_rates = rules.choose_rates(config)
         sizes = [math.prod(matrices_of(param, self.group)) for param in self.params]
@@ -41,10 +43,10 @@ class AutoStep(PerTensorScalars):
         self.set("share", [size / total for size in sizes])
         self._passes = {}
         for bucket in buckets:
-            direction, numbers = config.direction(bucket.members[0]), self.of(bucket)
+            direction, numbers = config.direction(bucket.members[0]), self.parts[bucket]
             whole = direction.bind(bucket, numbers, [int(age) for age in self.ages[bucket]])
-            descend = rules.descend(config, None if whole else direction)
-            self._passes[bucket] = numbers, rules.fill_buffers(config, direction), whole, descend
+            descend = rules.descend(None if whole else direction)
+            self._passes[bucket] = numbers, rules.fill_buffers(direction), whole, descend
 
     def step(self, shared: Any) -> None:
         """Update the weights, given the model's numbers for this step."""
@@ -65,22 +67,24 @@ class AutoStep(PerTensorScalars):
         group["step_size"] = self._mean.read(mean)
         for bucket in self.active:
             self.ages[bucket] += 1
-            # The host knows this count, so the rounding noise is cheaper to make from it.
-            bucket.seed = float(self.ages[bucket][0])
             numbers, fill_buffers, preconditioner, descend = self._passes[bucket]
-            buffers: Buffers = {}
-            matrices = is_matrix(bucket.params[0])
+            buffers = NO_BUFFERS
             if preconditioner:
                 buffers = preconditioner.buffers()
-                bucket.run(fill_buffers, extra=buffers, per_tensor=numbers)
+                # The momentum's memory is so short that rounding to nearest loses nothing.
+                bucket.seed = None
+                signal = "signal" in buffers
+                bucket.run(fill_buffers, extra=buffers, per_tensor=numbers, signal=signal)
                 preconditioner.precondition()
+            # The host knows this count, so the rounding noise is cheaper to make from it.
+            bucket.seed = float(self.ages[bucket][0])
             bucket.run(
                 descend,
                 extra=buffers,
                 per_tensor=numbers,
                 weight_decay=unless_zero(group["weight_decay"]),
-                epoch_decay=epoch_decay if matrices else None,
-                cap=None if matrices else cap,
+                epoch_decay=epoch_decay,
+                cap=None if is_matrix(bucket.params[0]) else cap,
             )
             # A large bucket's buffers must go before the next one's are made.
             bucket.release()

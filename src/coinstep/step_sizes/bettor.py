@@ -57,13 +57,13 @@ class Bettor:
 
     state: ClassVar[tuple[str, ...]] = ("rounds", "cosine_mean_square", "streak", "swell")
 
-    stake: float = 1.6
-    delay: float = 16.0
+    stake: float = 1.8
+    delay: float = 14.0
     memory: float = 8.0
     streak_beta: float = 0.9
     kesten: bool = True
     caution: float = 4.0
-    suspicion: float = 4.0
+    suspicion: float = 6.0
 
     def __post_init__(self) -> None:
         check_fields(self, delay=POSITIVE, memory=AT_LEAST_ONE, streak_beta=DECAY)

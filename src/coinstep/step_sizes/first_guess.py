@@ -89,7 +89,7 @@ class FirstGuess:
 
     share: float = 0.16
     blank: float = 0.06
-    vector: float = 0.005
+    vector: float = 0.004
     loose: float = 0.04
     trained_width: float = 8.0
     trained_most: float = 0.3

@@ -1,4 +1,5 @@
 import math
+import statistics
 import warnings
 from functools import partial
 
@@ -35,12 +36,25 @@ def test_a_batch_that_is_not_finite_is_as_if_it_never_came(row, make, when, scal
         fit(model, optimizer, 1, scale=scale)
     assert (len(caught), optimizer.skipped_steps) == (1, 2)
     fit(control, unbroken := make(control.parameters()), when + 40)
-    if row.name == "Auto":
-        # The skipped step has taken its turn in refreshing the bases.
-        expected = fit(control, unbroken, 60, start=100, decay=True)
-        assert fit(model, optimizer, 60, start=100, decay=True) < 1.3 * expected
-    else:
+    if row.name != "Auto":
         assert_equal(model.state_dict(), control.state_dict())
+        return
+
+    def final_loss(first, skip):
+        optimizer = make((model := network()).parameters())
+        with warnings.catch_warnings(action="ignore"):
+            fit(model, optimizer, int(skip), scale=scale)
+        fit(model, optimizer, 40, start=first)
+        return fit(model, optimizer, 60, start=100, decay=True)
+
+    # The skipped step has taken its turn in refreshing the bases. At the very start, any change
+    # in those turns moves this loss by a factor of two either way, so it takes several runs.
+    ratios = [
+        fit(model, optimizer, 60, 100, decay=True) / fit(control, unbroken, 60, 100, decay=True)
+    ]
+    for first in range(200, 700, 100) if when == 0 else ():
+        ratios.append(final_loss(first, skip=True) / final_loss(first, skip=False))
+    assert statistics.geometric_mean(ratios) < 1.3
 
 
 @over(FREE_CONTRACT)

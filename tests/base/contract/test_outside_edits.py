@@ -15,6 +15,8 @@ from problem import (
 from table import CONTRACT, FREE_CONTRACT, over
 from torch.testing import assert_close
 
+import coinstep
+
 
 @over(CONTRACT)
 @pytest.mark.parametrize("through_data", [False, True])
@@ -27,7 +29,9 @@ def test_an_edit_survives_the_next_step(make, through_data):
     edited.step(), control.step()
     shift = torch.zeros_like(params[0])
     shift[2] = 3
-    assert_close(params[0] - others[0], shift, rtol=0, atol=0.01)
+    # Auto's learned decay scales a whole matrix, edit and all, by a percent or so in a step.
+    tolerance = 0.02 * 3 if isinstance(edited, coinstep.Auto) else 0.01
+    assert_close(params[0] - others[0], shift, rtol=0, atol=tolerance)
 
 
 @over(CONTRACT)

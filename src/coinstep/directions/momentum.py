@@ -1,0 +1,57 @@
+"""Nesterov momentum whose memory follows how the gradients turn from step to step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from .._base.options import AT_LEAST_ONE, DECAY, NON_NEGATIVE, check_fields
+
+
+@dataclass(frozen=True)
+class Momentum:
+    """For each tensor, with z an average of cos(G, M)::
+
+        w = (1 − β) · exp(adaptivity · z³)
+        M ← M + w·(G − M)
+
+    Gradients that zigzag across a narrow valley have z near −1, and a long memory cancels that.
+    Those that keep their course have z near 1: a memory only lags there, which makes a game such
+    as a GAN's spiral outwards. Noise leaves z³ near 0.
+
+    Args:
+        beta: what is left of M after a step, under noise.
+        nesterov: the newest gradient's extra share in the update, over w.
+        longest: the memory is at most this many times that of `beta`,
+        shortest: and at least that of `beta` over this.
+        turning_beta: what is left of z after a step.
+    """
+
+    state: ClassVar[tuple[str, ...]] = ("alignment",)
+
+    beta: float = 0.65
+    nesterov: float = 0.65
+    adaptivity: float = 4.0
+    longest: float = 7.0
+    shortest: float = 2.0
+    turning_beta: float = 0.95
+
+    def __post_init__(self) -> None:
+        check_fields(
+            self,
+            beta=DECAY,
+            nesterov=NON_NEGATIVE,
+            longest=AT_LEAST_ONE,
+            shortest=AT_LEAST_ONE,
+            turning_beta=DECAY,
+        )
+
+    def weights(self, ops: Any, x: Any, cosine: Any) -> tuple[Any, Any]:
+        """The gradient's weight in M, and its extra share in the update."""
+        z = x.alignment = ops.lerp(x.alignment, cosine, x.moving * (1 - self.turning_beta))
+        usual = 1 - self.beta
+        weight = ops.maximum(usual * ops.exp(self.adaptivity * z * z * z), usual / self.longest)
+        weight = ops.minimum(weight, min(usual * self.shortest, 1.0))
+        return ops.maximum(
+            x.moving / ops.maximum(x.count, 1.0), x.moving * weight
+        ), self.nesterov * weight
