@@ -151,6 +151,10 @@ ABLATIONS = {
         variant(decay=LearnedDecay(rate=0)),
         *("raw_pixels", "rare_positives", "ratings", "siren"),
     ),
+    "pausing it while gradients keep their course": (
+        variant(decay=LearnedDecay(steadiest=math.inf)),
+        *("gan_digits", "new_targets", "new_labels"),
+    ),
     "betting": (variant(step_size=Bettor(stake=0)), "siren", "ratings", "logistic"),
     "Kesten's clock": (variant(step_size=Bettor(kesten=False)), "huge_batch", "new_labels"),
     "a faster clock while losing": (variant(step_size=Bettor(caution=0)), "ratings", "skipgram"),

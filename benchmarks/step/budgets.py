@@ -84,7 +84,7 @@ class Meter(TorchDispatchMode):
 
 
 STEPS = 9
-"""Enough to hold the usual shares of the steps that do more than others."""
+"""Auto's steps differ, and this many hold the usual share of each kind."""
 NO_WORK = "empty", "_unsafe_view"
 
 
@@ -94,7 +94,7 @@ def measure(build, shapes, dtype):
         param.grad = torch.empty_like(param)
     optimizer, steps = build(params), []
     with Meter() as meter, meter.counting_passes():
-        for step in range(2 + STEPS):
+        for step in range(2 + (STEPS if build is coinstep.Auto else 3)):
             if step == 2:
                 # Far enough into a run that most steps refresh no basis.
                 for state in optimizer.state.values():

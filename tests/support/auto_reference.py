@@ -194,12 +194,12 @@ class Track:
         )
         self.radial_slope += 0.2 * (slope - self.radial_slope)
         step = self.size / (rms(self.w) + 4 * self.size)
+        step *= 1 - np.clip(self.alignment / 0.55, 0, 1) ** 3
         share = max(0.3 * gamma * step * np.clip(self.radial_slope, -2, 2), self.gain - 1)
         self.gain *= 1 - share
         return share
 
     def direction(self, grad):
-        self.alignment += 0.05 * (cosine(grad, self.momentum) - self.alignment)
         weight = np.clip(0.35 * math.exp(4 * self.alignment**3), 0.05, 0.7)
         self.momentum += max(1 / self.t, weight) * (grad - self.momentum)
         ahead = self.momentum + 0.65 * weight * (grad - self.momentum)
@@ -222,6 +222,7 @@ class Track:
         if self.t > 1:
             self.bet(grad, gamma / lr**0.7 / (1 + (self.t / epoch) ** 2))
         size = self.size = min(self.size, cap)
+        self.alignment += 0.05 * (cosine(grad, self.momentum) - self.alignment)
         shrink = self.learned_decay(grad, gamma) if self.is_matrix else 0
         if self.reference:
             own = np.maximum(abs(self.w), np.where(self.start == 0, 0.2, abs(self.start)))

@@ -197,7 +197,8 @@ def choose_rates(config: AutoConfig) -> Rule:
         )
         x.step_size = ops.minimum(x.step_size, cap)
         rms = ops.where(moving, ops.sqrt(x.weight_squares / x.size), 0.0)
-        x.shrink = config.decay.share(ops, x, cosine(ops, x, "weight", moving), relative_norm, rms)
+        radial = x.is_matrix * cosine(ops, x, "weight", moving)
+        x.shrink = config.decay.share(ops, x, radial, relative_norm, rms)
         memory = config.average_memory
         x.recency = x.moving * memory / (ops.maximum(x.count, 1.0) + (memory - 1))
         return (x.step_size * x.share,)

@@ -19,7 +19,7 @@ NUMBERS = (AGE, "count", "last_moved", "grad_unit", "grad_mean_square", "surge",
 """What `Auto` keeps for each tensor, besides what its parts do."""
 SCRATCH = (
     *("size", "share", "moving", "gamma", "gain", "scale", "renewed"),
-    *("newest", "nesterov", "shrink", "recency"),
+    *("newest", "nesterov", "is_matrix", "shrink", "recency"),
 )
 SHORTEST_EPOCH = 25
 """Shorter epochs count as this many steps: learning takes some, however little data there is."""
@@ -40,6 +40,7 @@ class AutoStep(PerTensorScalars):
         sizes = [math.prod(matrices_of(param, self.group)) for param in self.params]
         total = max(sum(sizes), 1)
         self.set("size", sizes)
+        self.set("is_matrix", list(map(is_matrix, self.params)))
         self.set("share", [size / total for size in sizes])
         self._passes = {}
         for bucket in buckets:
