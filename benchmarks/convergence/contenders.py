@@ -125,14 +125,11 @@ ABLATIONS = {
     "whitening": (variant(matrices=Adam()), "autoencoder", "poisson"),
     "Newton–Schulz steps": (
         variant(matrices=Soap(ns_from=())),
-        "mlp",
-        "transformer",
-        "burgers",
-        "gan_ring",
+        *("mlp", "transformer", "width_128"),
     ),
-    "fewer of them on narrow matrices": (
-        variant(matrices=Soap(ns_from=(24, 24, 24))),
-        *("gan_ring", "long_run", "unscaled"),
+    "none of them on narrow matrices": (
+        variant(matrices=Soap(ns_from=(4, 128))),
+        *("gan_ring", "rare_positives", "bag_of_words"),
     ),
     "a variance for each weight": (
         variant(matrices=Soap(factored_from=0)),
@@ -142,7 +139,7 @@ ABLATIONS = {
         variant(matrices=Soap(column_tolerance=None)),
         *("unscaled", "loans"),
     ),
-    "Nesterov's share": (variant(momentum=Momentum(nesterov=0)), "siren", "two_regressions"),
+    "Nesterov's share": (variant(momentum=Momentum(nesterov=0)), "siren", "burgers", "splats"),
     "a momentum for each tensor": (
         variant(momentum=Momentum(adaptivity=0)),
         *("burgers", "poisson", "gan_digits"),
@@ -153,14 +150,21 @@ ABLATIONS = {
     ),
     "pausing it while gradients keep their course": (
         variant(decay=LearnedDecay(steadiest=math.inf)),
-        *("gan_digits", "new_targets", "new_labels"),
+        *("gan_digits", "gan_ring", "ppo_cart_pole", "sac_pendulum"),
     ),
     "betting": (variant(step_size=Bettor(stake=0)), "siren", "ratings", "logistic"),
     "Kesten's clock": (variant(step_size=Bettor(kesten=False)), "huge_batch", "new_labels"),
-    "a faster clock while losing": (variant(step_size=Bettor(caution=0)), "ratings", "skipgram"),
+    "losing while gradients zigzag": (
+        variant(step_size=Bettor(zigzag=0)),
+        *("unscaled", "burgers", "siren"),
+    ),
+    "winning back while they keep their course": (
+        variant(step_size=Bettor(recovery=0)),
+        *("new_targets", "new_labels", "gan_ring"),
+    ),
     "doubting wins while gradients swell": (
         variant(step_size=Bettor(suspicion=0)),
-        *("gan_digits", "gru", "two_regressions"),
+        *("gan_ring", "gru", "feature_grids"),
     ),
     "noticing a new task": (variant(renewed_count=math.inf), "new_targets", "new_labels"),
     "a higher start in short runs": (
@@ -178,7 +182,7 @@ ABLATIONS = {
     "the decay": (variant(curve=LinearDecay(share=1e-9)), "poisson", "lstm"),
     "the warm-up": (
         variant(curve=LinearDecay(warmup_steps=1)),
-        *("clothes_unfrozen", "raw_pixels", "short_run"),
+        *("clothes_unfrozen", "loans", "new_labels"),
     ),
 }
 """For each part: Auto without it, and the design jobs that it is there for."""

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import coinstep
 from coinstep.directions import Momentum
-from coinstep.step_sizes import LearnedDecay
+from coinstep.step_sizes import Bettor, LearnedDecay
 
 
 def minimize(loss, params, steps, make=None):
@@ -285,3 +285,23 @@ def test_the_learned_decay_never_grows_weights_past_what_it_took():
         return param
 
     assert_close(run(LearnedDecay()), run(LearnedDecay(rate=0)))
+
+
+def step_size_after(bettor, signs):
+    """For a vector whose gradients are one direction, times each of `signs` in turn."""
+    weight = nn.Parameter(noise((50,), 0))
+    optimizer = coinstep.Auto([weight], config=coinstep.AutoConfig(step_size=bettor))
+    for sign in signs:
+        weight.grad = sign * noise((50,), 1)
+        optimizer.step()
+    return float(optimizer.state[weight]["step_size"])
+
+
+def test_the_step_size_falls_while_gradients_zigzag():
+    signs = [1, -1] * 100
+    assert step_size_after(Bettor(), signs) < step_size_after(Bettor(zigzag=0), signs) / 10
+
+
+def test_the_step_size_comes_back_once_gradients_keep_their_course():
+    signs = [1, -1] * 100 + [1] * 60
+    assert step_size_after(Bettor(), signs) > step_size_after(Bettor(recovery=0), signs) * 10

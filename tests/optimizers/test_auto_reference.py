@@ -21,7 +21,8 @@ def array(tensor):
 def assert_same_run(params, steps, executor=FUSED, scale=None, lr=None, joins=None, **options):
     start = list(map(array, params))
     reference = Reference(list(map(array, params)), **options)
-    optimizer = coinstep.Auto(params, executor=executor, **options)
+    config = coinstep.AutoConfig(sampled_from=reference.huge)
+    optimizer = coinstep.Auto(params, executor=executor, config=config, **options)
     for step in range(steps):
         optimizer.zero_grad()
         rate = optimizer.param_groups[0]["lr"] = lr(step) if lr else 1.0
@@ -48,7 +49,7 @@ def doubles(*shapes):
 
 SHAPES = {
     "layers": [(6, 5), (6,), (6, 5), (1, 9), ()],
-    "orthogonalised": [(30, 26), (64, 70)],
+    "orthogonalised": [(64, 70), (130, 128)],
     "blocks of a prime side": [(131, 40), (20, 139)],
     "a table": [(600, 4)],
     "convolutions": [(5, 3, 2, 2), (7, 1, 3, 3), (1, 4, 6), (17, 16, 3, 3)],
@@ -63,7 +64,7 @@ def test_every_kind_of_tensor(shapes, executor):
     assert_same_run(doubles(*SHAPES[shapes]), 24, executor, total_steps=40)
 
 
-@pytest.mark.parametrize("shape", [(260, 256), (257, 600), (4100, 24), (3, 150, 160)], ids=str)
+@pytest.mark.parametrize("shape", [(260, 256), (257, 600), (1100, 64), (3, 150, 160)], ids=str)
 def test_matrices_that_are_multiplied_in_place_by_slabs(shape, monkeypatch):
     monkeypatch.setattr("coinstep._base.matrices.HUGE_ON_CPU", 1 << 16)
     monkeypatch.setattr("coinstep._base.matrices.HUGE", 1 << 16)
@@ -97,6 +98,13 @@ def test_slabs_in_bfloat16_follow_float64_whichever_way_they_are_multiplied(prod
 )
 def test_every_option_and_event(setting):
     assert_same_run(doubles((6, 5), (5,)), 80, **setting)
+
+
+@pytest.mark.filterwarnings("ignore:Auto skipped")
+@pytest.mark.parametrize("setting", [{}, {"joins": {2: 19}, "scale": {18: math.nan}}])
+def test_huge_matrices_are_read_only_on_sampled_steps(setting, executor, monkeypatch):
+    monkeypatch.setattr(Reference, "huge", 40)
+    assert_same_run(doubles((8, 6), (6, 5), (9, 5), (50,)), 42, executor, **setting)
 
 
 def test_trained_weights_and_a_new_head():

@@ -57,15 +57,18 @@ def blocks_of(length, other, filters=False):
 
 def newton_schulz(x):
     short, long = sorted(x.shape)
-    if short < 24 or long > max(16384, 4 * short):
+    if short < 64 or long > max(16384, 4 * short):
         return x
     height = len(x) if x.shape[1] <= 128 else math.ceil(len(x) / math.ceil(len(x) / 128))
     strips = []
     for strip in np.split(x, range(height, len(x), height)):
         u, s, vt = np.linalg.svd(strip, full_matrices=False)
-        s = s / (norm := np.linalg.norm(strip) or 1)
-        for _ in range(1 if short < 64 else 2 if short < 128 else 3):
-            s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+        s = s / (norm := np.sum(s**4) ** 0.25 or 1)
+        if short < 128:
+            s = 5.53 * s - 13.21 * s**3 + 8.91 * s**5
+        else:
+            s = 7.567 * s - 20.865 * s**3 + 14.736 * s**5
+            s = 3.185 * s - 2.305 * s**3 + 0.461 * s**5
         strips.append(norm * (u * s) @ vt)
     return np.concatenate(strips)
 
@@ -164,7 +167,7 @@ class Track:
         self.momentum = self.squares = self.mean_square = self.update_square = 0
         self.cosine_square = self.streak = self.rounds = self.swell = self.surge = 0
         self.alignment = self.radial_square = self.radial_slope = 0
-        self.gain = 1
+        self.gain = self.kept = self.wealth = self.peak = 1
 
     def clipped(self, grad):
         if self.t <= 3:
@@ -175,25 +178,34 @@ class Track:
         self.mean_square += 4 / (self.t + 3) * (rms(grad) ** 2 - self.mean_square)
         return grad
 
+    def look(self, grad):
+        self.radial, self.weight_rms = cosine(grad, self.w), rms(self.w)
+        self.back = cosine(grad, self.gain * self.start - self.w)
+        self.turn = cosine(grad, self.momentum)
+
     def bet(self, grad, weight):
-        c = cosine(grad, self.gain * self.start - self.w)
+        c = self.back
         self.cosine_square += 8 / (self.t + 6) * (c**2 - self.cosine_square)
         coin = rms(grad) * c / math.sqrt(self.mean_square * self.cosine_square)
         self.streak += 0.1 * (coin - self.streak)
-        self.rounds += weight * (1 - np.clip(self.streak, 0, 1) ** 2 + 4 * min(self.streak, 0) ** 2)
+        self.rounds += weight * (1 - np.clip(self.streak, 0, 1) ** 2)
         self.swell += 0.1 * (rms(grad) ** 2 / self.mean_square - self.swell)
         if coin > 0 and self.swell > 1:
             coin /= 6 * self.swell - 5
-        self.size *= math.exp(1.8 * weight * coin / (self.rounds + 14))
+        coin += 2 * min(self.alignment, 0) ** 3
+        gain = 1.8 * weight * coin / (self.rounds + 14)
+        gain += 0.5 * max(self.alignment, 0) ** 3 * math.log(self.peak / self.wealth)
+        self.size, self.wealth = self.size * math.exp(gain), self.wealth * math.exp(gain)
+        self.peak = max(self.peak, self.wealth)
 
     def learned_decay(self, grad, gamma):
-        c = cosine(grad, self.w)
+        c = self.radial
         self.radial_square += 8 / (self.t + 7) * (c**2 - self.radial_square)
         slope = (
             rms(grad) * c / math.sqrt(self.mean_square * (self.radial_square + 0.01 / grad.size))
         )
         self.radial_slope += 0.2 * (slope - self.radial_slope)
-        step = self.size / (rms(self.w) + 4 * self.size)
+        step = self.size / (self.weight_rms + 4 * self.size)
         step *= 1 - np.clip(self.alignment / 0.55, 0, 1) ** 3
         share = max(0.3 * gamma * step * np.clip(self.radial_slope, -2, 2), self.gain - 1)
         self.gain *= 1 - share
@@ -213,16 +225,19 @@ class Track:
         self.update_square += 2 / (self.t + 1) * (rms(u) ** 2 - self.update_square)
         return u / (4 * max(math.sqrt(self.update_square), rms(u) / 3))
 
-    def step(self, grad, gamma, lr, weight_decay, epoch, cap):
+    def step(self, grad, sampled, gamma, lr, weight_decay, epoch, cap):
         self.t += 1
         gamma, grad = gamma * min(self.t / 5, 1), self.clipped(grad)
         self.surge += 0.25 * ((rms(grad) ** 2 > 4 * self.mean_square) - self.surge)
         if self.surge > 0.75 and self.t > 20:
             self.t, self.rounds = 20, min(self.rounds, 20)
+        if sampled:
+            self.look(grad)
+        share = min(0.05 * rms(grad) / math.sqrt(self.mean_square), 1)
+        self.alignment += share * (self.turn - self.alignment)
         if self.t > 1:
             self.bet(grad, gamma / lr**0.7 / (1 + (self.t / epoch) ** 2))
         size = self.size = min(self.size, cap)
-        self.alignment += 0.05 * (cosine(grad, self.momentum) - self.alignment)
         shrink = self.learned_decay(grad, gamma) if self.is_matrix else 0
         if self.reference:
             own = np.maximum(abs(self.w), np.where(self.start == 0, 0.2, abs(self.start)))
@@ -233,11 +248,16 @@ class Track:
             self.w *= 1 - gamma / (2 * epoch)
         step = gamma * size * self.direction(grad) + shrink * self.w
         self.w -= (self.momentum != 0) * step
-        self.average += 12 / (self.t + 11) * (self.w - self.average)
+        self.settled = self.average if self.kept == 1 else self.settled
+        self.kept *= 1 - 12 / (self.t + 11)
+        self.average = self.kept * self.settled + (1 - self.kept) * self.w
+        self.kept = 1 if sampled else self.kept
 
 
 class Reference:
     """Trains the arrays `weights` in place."""
+
+    huge = 2**19
 
     def __init__(self, weights, total_steps=None, weight_decay=0, epochs=None, max_step_size=None):
         self.weights, self.total, self.tracks, self.taken = weights, total_steps, {}, 0
@@ -264,5 +284,7 @@ class Reference:
         self.welcome(grads.keys() - self.tracks.keys())
         own = min((self.total - self.taken) / (0.6 * self.total), 1) if self.total else 1
         self.taken += 1
+        huge = {n: t for n, t in self.tracks.items() if t.is_matrix and t.w.size >= self.huge}
+        sampled = any(samples(t.soaps[0].t + 1) > samples(t.soaps[0].t) for t in huge.values())
         for n, grad in grads.items():
-            self.tracks[n].step(grad, min(own, lr), lr, *self.options)
+            self.tracks[n].step(grad, sampled or n not in huge, min(own, lr), lr, *self.options)

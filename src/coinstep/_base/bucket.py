@@ -103,6 +103,11 @@ class ParamBucket:
         accepted = move(self.accepted, self.device)
         return accepted * (self.lr > 0) if isinstance(self.lr, Tensor) else accepted
 
+    @property
+    def some_may_sit_out(self) -> bool:
+        """True if some `params` are `idle`, or the step is not known to be `accepted`."""
+        return bool(self.idle) or isinstance(self.accepted, Tensor) or self._is_refused()
+
     def newcomers(self, *markers: str) -> Entries:
         """The `params` that may be taking their first step, with their states.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -64,13 +65,20 @@ def partition(
     limit = ranks * (BUCKET_ON_CPU if on_host(params[rows[0]].device) else BUCKET)
     buckets: list[list[int]] = []
     latest: dict[Hashable, tuple[list[int], int]] = {}
+    alike: dict[Hashable, list[int]] = defaultdict(list)
     for row in sorted(rows, key=lambda row: params[row].shape):
-        bucket, size = latest.get(key := kind(params[row]), ([], 0))
-        if not bucket or size + params[row].numel() > limit:
-            bucket, size = [], 0
-            buckets.append(bucket)
-        bucket.append(row)
-        latest[key] = bucket, size + params[row].numel()
+        alike[kind(params[row]), params[row].shape].append(row)
+    for same in alike.values():
+        key, each = kind(params[same[0]]), params[same[0]].numel()
+        most = max(limit // max(each, 1), 1)
+        # A shape is split only if it fills a bucket, since each part takes products of its own.
+        for some in (same[first : first + most] for first in range(0, len(same), most)):
+            bucket, size = latest.get(key, ([], 0))
+            if not bucket or size + each * len(some) > limit:
+                bucket, size = [], 0
+                buckets.append(bucket)
+            bucket += some
+            latest[key] = bucket, size + each * len(some)
     return buckets
 
 

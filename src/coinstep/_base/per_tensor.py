@@ -80,13 +80,16 @@ class PerTensorScalars:
             for bucket in buckets
         )
 
-    def measure(self, rule: Rule) -> list[Scalar]:
-        """Fill the sums, with zeros for idle tensors. Returns the first one's total, in a list."""
+    def measure(self, rule_for: Callable[[ParamBucket], Rule]) -> list[Scalar]:
+        """Fill the sums, with zeros for idle tensors. Returns the first one's total, in a list.
+
+        A rule may leave out the later sums, which then mean nothing.
+        """
         if len(self.active) < len(self.buckets):
             self._sums.zero_()
         for bucket in self.active:
             sums = self._bucket_sums[bucket]
-            bucket.run(rule, extra=NO_BUFFERS, per_tensor=self.parts[bucket], out=sums)
+            bucket.run(rule_for(bucket), extra=NO_BUFFERS, per_tensor=self.parts[bucket], out=sums)
             if bucket.idle:
                 _zero([sums[:, row] for row in bucket.idle])
         return [move(self._first_sum.sum(), self.device)]

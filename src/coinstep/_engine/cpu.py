@@ -238,7 +238,9 @@ class NumbaLane(RawLane):
         if out is None:
             return totals.tolist()
         if self.size:
-            out.numpy().T[self.filled_rows] = np.add.reduceat(sums, self._first_chunks)
+            out.numpy()[: len(totals)].T[self.filled_rows] = np.add.reduceat(
+                sums, self._first_chunks
+            )
         return []
 
     @staticmethod

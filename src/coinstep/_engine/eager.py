@@ -23,6 +23,8 @@ ROOM, LIST_SLAB = 84 << 20, 48 << 20
 is mostly in place."""
 SMALL = 1 << 12
 """Up to this many elements, an accelerator's time goes on launching."""
+Widths = Mapping[int, int]
+"""The elements that each row takes up in a slab."""
 _add = foreach("add_")
 
 
@@ -44,6 +46,8 @@ class TorchLane(Lane):
     def __init__(self, layout: Layout, rows: list[int], columns: Columns, vectors: Vectors) -> None:
         super().__init__(layout, rows, columns, vectors)
         self._sizes = {row: columns[0][row].numel() for row in rows}
+        self._padded_sizes = {row: size and max(size, SMALL) for row, size in self._sizes.items()}
+        self._zeros: dict[int, list[Tensor]] = {}
         narrow = any(dtype.itemsize == 2 for _, dtype in layout[: self.width])
         self._limit = NARROW_SLAB_ON_CPU if narrow else SLAB_ON_CPU
 
@@ -62,32 +66,38 @@ class TorchLane(Lane):
         limit = LIST_SLAB if lists else ROOM // max(temporaries(program), 2)
         limit = self._limit if (host := on_host(self.device)) else limit
         read = {value.detail for value in program.values if value.op == "number"}
+        # Small rows of any size can share a matrix, unless the padding could reach a total.
+        pads = not host and (out is not None or not program.terms)
+        sizes = self._padded_sizes if pads else self._sizes
         for step, rows in self._by_step(columns, gate, count) if gated or gate else ():
             known = {} if step is None else {self.counter: step}
             by_row = out is not None or bool(read - known.keys())
-            if by_row and not lists and out is None:
-                rows = self._by_size(rows)
+            widths = sizes if by_row and not lists else None
+            if widths and out is None:
+                rows = _by_width(rows, widths)
             own = {c: known[c] if c in known else self._vector(columns, c, rows) for c in read}
             uniforms = prologue(program)(options, own)
             tensors = tuple(isinstance(x, Tensor) for x in uniforms)
-            alike = by_row and not lists
-            for pieces in self._slabs(columns, rows, limit, alike, adjacent=out is not None):
+            for pieces in self._slabs(columns, rows, limit, widths, adjacent=out is not None):
                 joined = not lists and len(pieces) > 1
                 small = len(pieces) == 1 and pieces[0].tensors[0].numel() <= SMALL
-                form = Form(tensors, gated, joined, by_row, small and not lists and not host)
-                parts = list(zip(*(piece.tensors for piece in pieces), strict=True))
+                lines = [piece.tensors for piece in pieces]
+                padded = bool(widths) and len({line[0].numel() for line in lines}) > 1
+                batched = small and not lists and not host
+                form = Form(tensors, gated, joined, by_row, padded, batched)
+                parts = list(zip(*(self._padded(lines) if padded else lines), strict=True))
                 spread = [_spread(x, pieces, lists) for x in uniforms] if by_row else uniforms
                 if sums := body(program, form)(parts, spread, gate, pieces[0].offset):
-                    totals.append(self._collect(torch.stack(sums), pieces, rows, out))
+                    totals.append(self._collect(_stack(sums), pieces, rows, out))
         if out is not None or not totals:
             return [] if out is not None else [0.0] * len(program.terms)
-        return unpack(torch.stack(totals).sum(0, dtype=widest_float(self.device)))
+        return unpack(_stack(totals).sum(0, dtype=widest_float(self.device)))
 
     @staticmethod
     def _collect(sums: Tensor, pieces: list[Piece], rows: list[int], out: Tensor | None) -> Tensor:
         if out is None:
             return sums.sum(1) if sums.ndim > 1 else sums
-        target = out.narrow(1, rows[pieces[0].place], len(pieces))
+        target = out[: len(sums)].narrow(1, rows[pieces[0].place], len(pieces))
         return (target.add_ if pieces[0].offset else target.copy_)(sums.view(target.shape))
 
     def _vector(self, columns: Columns, column: int, rows: list[int]) -> Tensor:
@@ -99,11 +109,14 @@ class TorchLane(Lane):
             return vector[span.start : span.stop]
         return torch.stack([vector[row] for row in rows])
 
-    def _by_size(self, rows: list[int]) -> list[int]:
-        alike = defaultdict(list)
-        for row in rows:
-            alike[self._sizes[row]].append(row)
-        return list(chain(*alike.values()))
+    def _padded(self, lines: list[Sequence[Tensor]]) -> Iterator[Sequence[Tensor]]:
+        """Each row's tensors, and then the zeros that they lack of the longest."""
+        longest = max(line[0].numel() for line in lines)
+        for line in lines:
+            if (gap := longest - line[0].numel()) not in self._zeros:
+                with torch.inference_mode(False):
+                    self._zeros[gap] = [t.new_zeros(gap) for t in line]
+            yield from (line, self._zeros[gap])
 
     def _by_step(
         self, columns: Columns, gate: Scalar, count: bool
@@ -129,24 +142,42 @@ class TorchLane(Lane):
         return list(sets.items())
 
     def _slabs(
-        self, columns: Columns, rows: list[int], limit: int, alike: bool, *, adjacent: bool
+        self,
+        columns: Columns,
+        rows: list[int],
+        limit: int,
+        widths: Widths | None,
+        *,
+        adjacent: bool,
     ) -> Iterator[list[Piece]]:
-        """A slab is a part of one row, or whole rows, which may have to be of one size."""
+        """A slab is a part of one row, or whole rows, which may have to be of one width."""
         slab: list[Piece] = []
         total = last = 0
         for place, row in enumerate(rows):
             size, whole = self._sizes[row], Piece(place, 0, [column[row] for column in columns])
-            apart = (alike and size != last) or (adjacent and row != rows[place - 1] + 1)
-            if slab and (apart or total + size > limit):
+            width = widths[row] if widths else size
+            apart = (widths and width != last) or (adjacent and row != rows[place - 1] + 1)
+            if slab and (apart or total + width > limit):
                 yield slab
                 slab, total = [], 0
             if size > limit:
                 yield from ([piece] for piece in _split(whole, limit))
             elif size:
                 slab.append(whole)
-            total, last = total + size * (size <= limit), size
+            total, last = total + width * (size <= limit), width
         if slab:
             yield slab
+
+
+def _by_width(rows: list[int], widths: Widths) -> list[int]:
+    alike = defaultdict(list)
+    for row in rows:
+        alike[widths[row]].append(row)
+    return list(chain(*alike.values()))
+
+
+def _stack(tensors: list[Tensor]) -> Tensor:
+    return torch.stack(tensors) if len(tensors) > 1 else tensors[0].unsqueeze(0)
 
 
 def _spread(uniform: Scalar, pieces: list[Piece], lists: bool) -> Scalar:

@@ -52,6 +52,8 @@ class Form(NamedTuple):
     """Whether the pieces are joined in one tensor, which saves a call for each."""
     by_row: bool
     """Whether each piece has numbers or sums of its own. Joined, it is then a matrix's row."""
+    padded: bool
+    """Whether each piece is followed by zeros, which make the matrix's rows equally long."""
     batched: bool
     """Whether the slab is one tensor, so small that independent operations should share calls."""
 
@@ -92,9 +94,11 @@ def body(program: Program, form: Form) -> Callable[..., list[Tensor]]:
     tensors = frozenset(value for value, is_one in zip(inputs, form.tensors, strict=True) if is_one)
     narrow = [name != COUNTER and dtype != program.dtype for name, dtype in program.layout]
     matrix = form.joined and form.by_row
-    shape = ".view(len(columns[0]), -1)" if matrix else ""
+    stride = 2 if form.padded else 1
+    rows = f"len(columns[0]) // {stride}"
+    shape = f".view({rows}, -1)" if matrix else ""
     # With one step count for all, the rows of a matrix share their rounding noise.
-    repeats = "len(columns[0])" if any(value.kind == "bits" for value in tensors) else 1
+    own_noise = any(value.kind == "bits" for value in tensors)
 
     def read(column: int) -> str:
         pieces = f"columns[{column}]"
@@ -113,7 +117,8 @@ def body(program: Program, form: Form) -> Callable[..., list[Tensor]]:
         if value.op == "load":
             text = read(value.detail)
         elif value.op == "index":
-            text = f"[positions(offset, columns[0], {form.joined}, {repeats if matrix else 0})]"
+            layout = f"{form.joined}, {rows if matrix else 0}, {own_noise}"
+            text = f"[positions(offset, columns[0], {layout})]"
         else:
             text = _spell(program, step, tensors, lists=takes_lists(program) and not form.gated)
         lines.append(f"{program.name(value)} = {text}")
@@ -128,7 +133,7 @@ def body(program: Program, form: Form) -> Callable[..., list[Tensor]]:
         if form.gated:
             text = f"[torch.where(gate != 0, {text}[0], {read(column)}[0])]"
         stores[program.layout[column][1]].append(f"(list(columns[{column}]), {text})")
-    lines += [f"store({', '.join(pairs)})" for pairs in stores.values()]
+    lines += [f"store({stride}, {', '.join(pairs)})" for pairs in stores.values()]
     sums = [("{}" if t in summed else total).format(program.name(t)) for t in program.terms]
     lines.append(f"return [{', '.join(sums)}]")
     return _define(program, "columns, uniforms, gate, offset", lines)
@@ -190,15 +195,15 @@ def _each(number: Tensor | list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
     return number if isinstance(number, list) else [number] * len(tensors)
 
 
-def _store(*pairs: tuple[list[Tensor], list[Tensor]]) -> None:
-    """Copy results into columns of one dtype, in one call."""
+def _store(stride: int, *pairs: tuple[list[Tensor], list[Tensor]]) -> None:
+    """Copy results into every `stride`th piece of some columns of one dtype, in one call."""
     targets, sources = [], []
     for column, results in pairs:
         if len(results) != len(column) or results[0].shape != column[0].shape:
             results = split(results[0].view(-1), column)
         if results[0] is not column[0]:
-            targets += column
-            sources += results
+            targets += column[::stride]
+            sources += results[::stride]
     if targets:
         _copy(targets, sources)
 
@@ -212,13 +217,13 @@ def _widen(pieces: list[Tensor], dtype: torch.dtype) -> Tensor:
     return joined
 
 
-def _positions(offset: int, pieces: list[Tensor], joined: bool, rows: int) -> Tensor:
-    """Each element's place. With `rows`, it is that many copies of one piece's."""
-    size = pieces[0].numel() if rows else sum(piece.numel() for piece in pieces)
+def _positions(offset: int, pieces: list[Tensor], joined: bool, rows: int, each: bool) -> Tensor:
+    """Each element's place. With `rows`, it is one row's places, copied for `each` if need be."""
+    size = sum(piece.numel() for piece in pieces) // max(rows, 1)
     positions = torch.arange(size, dtype=torch.int32, device=pieces[0].device)
     positions = positions.add_(_wrap(offset)) if offset else positions
     if rows:
-        return positions.expand(rows, -1).contiguous()
+        return positions.expand(rows if each else 1, -1).contiguous()
     return positions if joined else positions.view(pieces[0].shape)
 
 

@@ -230,7 +230,7 @@ class TritonLane(RawLane):
         # Checking the lengths would wait for the device.
         lengths = self._on_device("lengths", self.chunk_counts)
         by_row = torch.segment_reduce(sums, "sum", lengths=lengths, unsafe=True)
-        out.index_copy_(1, self._on_device("rows", self.filled_rows), by_row.T)
+        out[: len(nothing)].index_copy_(1, self._on_device("rows", self.filled_rows), by_row.T)
         return []
 
     def _on_device(self, name: str, array: np.ndarray) -> Tensor:

@@ -22,6 +22,10 @@ class PlainOps(TensorOps):
         return torch.as_tensor(x).exp()
 
     @staticmethod
+    def nonzero(x: Any) -> Any:
+        return x != 0
+
+    @staticmethod
     def lerp(start: Any, end: Any, weight: Any) -> Any:
         return start * (1 - weight) + end * weight
 

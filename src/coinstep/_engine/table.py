@@ -100,7 +100,8 @@ class Table:
 
         Nothing is written where `gate` is false. With `count`, a rule that writes
         first raises the step counters. With `out`, a matrix of terms by rows, each row's own sums
-        go there instead; those of an empty tensor are left as they were.
+        go there instead; what it has no terms for, and an empty tensor's, are left as they were.
+        The terms must then be zero wherever the tensors are, since rows may be padded with zeros.
         """
         flags, numbers = [], {}
         for name, option in options.items():

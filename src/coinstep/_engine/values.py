@@ -44,7 +44,7 @@ class Value:
 
 
 _KINDS = {
-    **dict.fromkeys(("lt", "le", "gt", "ge", "isnan"), "mask"),
+    **dict.fromkeys(("lt", "le", "gt", "ge", "isnan", "nonzero"), "mask"),
     **dict.fromkeys(("to_bits", "to_integer"), "bits"),
     **dict.fromkeys(("from_bits", "from_integer", "where"), "real"),
 }
@@ -84,6 +84,7 @@ class TracedOps:
 
     abs = staticmethod(partial(apply, "abs"))
     sqrt = staticmethod(partial(apply, "sqrt"))
+    nonzero = staticmethod(partial(apply, "nonzero"))
     exp = staticmethod(partial(apply, "exp"))
     maximum = staticmethod(partial(apply, "maximum"))
     minimum = staticmethod(partial(apply, "minimum"))
@@ -98,5 +99,5 @@ INFIX = {
         ("+", "-", "*", "/", "<", "<=", ">", ">=", "&", "|", "^", ">>"),
         strict=True,
     )
-} | {"neg": "-{0}", "isnan": "{0} != {0}"}
+} | {"neg": "-{0}", "isnan": "{0} != {0}", "nonzero": "{0} != 0"}
 """The spellings that Numba and Triton share."""

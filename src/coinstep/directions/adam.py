@@ -5,20 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from .._base.averages import newest_weight
 from .._base.options import AT_LEAST_ONE, DECAY, check_fields
 from .._engine import TINY
 from .direction import Direction
 
 
-def newest_weight(ops: Any, count: Any, beta: Any, memory: Any) -> Any:
-    """The newest term's weight in an average that covers at most `1 / memory` of the run."""
-    return ops.maximum(memory / (ops.maximum(count, 1.0) + (memory - 1)), 1 - beta)
-
-
 def normalize(
     ops: Any, x: Any, grad: Any, momentum: Any, beta2: Any, memory: Any, floor: Any = 0.0
 ) -> Any:
-    weight = x.moving * newest_weight(ops, x.count, beta2, memory)
+    weight = x.moving * newest_weight(ops, x.count, memory, beta2)
     x.mean_square = ops.lerp(x.mean_square, grad * grad, weight)
     return momentum / ops.sqrt(x.mean_square + (floor + TINY))
 

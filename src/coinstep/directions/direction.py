@@ -17,8 +17,11 @@ Buffers = Mapping[str, Sequence[Tensor]]
 class Preconditioner(Protocol):
     """A direction's work on whole tensors, for one bucket."""
 
+    def needs_gradient(self) -> bool:
+        """Whether the coming step reads the gradient, as well as the momentum."""
+
     def buffers(self) -> Buffers:
-        """Room for the momentum, as `update`, and for the gradient, if wanted, as `signal`."""
+        """Room for the momentum, as `update`, and for the gradient, if needed, as `signal`."""
 
     def precondition(self) -> None:
         """Turn `update` into the direction, in place. It may set each tensor's number `scale`."""
@@ -41,6 +44,10 @@ class Direction:
         then stay as it is.
         """
         return momentum
+
+    def is_sampled(self, age: int) -> bool:
+        """Whether a tensor that has been in `age` steps has its statistics renewed in the next."""
+        return True
 
     def slots(self, group: Group, param: Tensor) -> dict[str, Slot]:
         """The state that it keeps for a parameter."""

@@ -29,6 +29,11 @@ def block_shape(length: int, longest: int) -> tuple[int, int, int]:
     return blocks, size, size
 
 
+def for_each_matrix(numbers: Tensor, stack: Tensor) -> Tensor:
+    """Each parameter's number, repeated for its matrices in the `stack`, to broadcast with it."""
+    return numbers.to(stack)[:, None].expand(-1, len(stack) // len(numbers)).reshape(-1, 1, 1)
+
+
 class Eigenbasis:
     """A block-diagonal covariance of one side's `length` lines, and the basis that follows it.
 
@@ -116,8 +121,7 @@ class Eigenbasis:
             product = torch.bmm(lines, lines.mT)
             seen = product.to(self.covariance) if seen is None else seen.add_(product)
         assert seen is not None
-        if isinstance(weight, Tensor):
-            weight = weight.to(seen)[:, None].expand(-1, len(seen) // len(weight)).reshape(-1, 1, 1)
+        weight = for_each_matrix(weight, seen) if isinstance(weight, Tensor) else weight
         self.covariance.lerp_(seen, weight)
 
     def refresh(self, tolerance: float | None, active: Tensor | None) -> Tensor:

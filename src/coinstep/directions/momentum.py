@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
+from .._base.averages import newest_weight
 from .._base.options import AT_LEAST_ONE, DECAY, NON_NEGATIVE, check_fields
 
 
 @dataclass(frozen=True)
 class Momentum:
-    """For each tensor, with z an average of cos(G, M)::
+    """For each tensor, with z its `alignment`, an average of cos(G, M)::
 
         w = (1 − β) · exp(adaptivity · z³)
         M ← M + w·(G − M)
@@ -24,17 +25,13 @@ class Momentum:
         nesterov: the newest gradient's extra share in the update, over w.
         longest: the memory is at most this many times that of `beta`,
         shortest: and at least that of `beta` over this.
-        turning_beta: what is left of z after a step.
     """
-
-    state: ClassVar[tuple[str, ...]] = ("alignment",)
 
     beta: float = 0.65
     nesterov: float = 0.65
     adaptivity: float = 4.0
     longest: float = 7.0
     shortest: float = 2.0
-    turning_beta: float = 0.95
 
     def __post_init__(self) -> None:
         check_fields(
@@ -43,15 +40,13 @@ class Momentum:
             nesterov=NON_NEGATIVE,
             longest=AT_LEAST_ONE,
             shortest=AT_LEAST_ONE,
-            turning_beta=DECAY,
         )
 
-    def weights(self, ops: Any, x: Any, cosine: Any) -> tuple[Any, Any]:
+    def weights(self, ops: Any, x: Any) -> tuple[Any, Any]:
         """The gradient's weight in M, and its extra share in the update."""
-        z = x.alignment = ops.lerp(x.alignment, cosine, x.moving * (1 - self.turning_beta))
-        usual = 1 - self.beta
+        z, usual = x.alignment, 1 - self.beta
         weight = ops.maximum(usual * ops.exp(self.adaptivity * z * z * z), usual / self.longest)
         weight = ops.minimum(weight, min(usual * self.shortest, 1.0))
-        return ops.maximum(
-            x.moving / ops.maximum(x.count, 1.0), x.moving * weight
+        return x.moving * ops.maximum(
+            newest_weight(ops, x.count, 1), weight
         ), self.nesterov * weight

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from .._base.matrices import widened
-from .._engine import TINY, on_host
+from .._engine import on_host
 
+Quintic = Sequence[float]
 COEFFICIENTS = (3.4445, -4.775, 2.0315)
 """Muon's quintic, which trades exactness for a steep rise from zero."""
+STEEP = {1: [(5.53, -13.21, 8.91)], 2: [(7.567, -20.865, 14.736), (3.185, -2.305, 0.461)]}
+"""By the number of steps: the quintics that bring singular values from 0.1, or from 0.02, up to
+1.02 closest to 1. They follow Polar Express (Amsel and others 2025, arXiv 2505.16932)."""
+FAINT = 1e-16
+"""Below this, the squares in a float32 norm are lost."""
 SHORTEST, SMALLEST = 128, 1 << 16
 """From this short side and this size on, an oblong matrix is cheaper in runs of several steps."""
 HEAVIEST_LINE = 0.03
@@ -20,32 +27,27 @@ HEAVIEST_LINE = 0.03
 holds more than this share of the squared norm; then the iteration could diverge."""
 
 
-def orthogonalize(x: Tensor, coefficients: Sequence[float], steps: int, eps: float) -> Tensor:
+def orthogonalize(x: Tensor, coefficients: Quintic, steps: int, eps: float) -> Tensor:
     """For a matrix or a stack, X ← X / ‖X‖ and then X ← aX + (bA + cA²)X, where A = XXᵀ."""
-    norm = torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True)
-    return _unit_iterate(x / norm.clamp(min=eps), coefficients, steps)
-
-
-def _unit_iterate(x: Tensor, coefficients: Sequence[float], steps: int) -> Tensor:
-    """The same for matrices of unit norm, which it may overwrite."""
-    short, long = sorted(x.shape[-2:])
-    gram, plain = _gram(x), [1] * steps
-    oblong = short >= SHORTEST and long >= 2 * short and short * long >= SMALLEST
-    if steps < 3 or not oblong or not on_host(x.device):
-        return _iterate(x, gram, coefficients, plain)
-    runs = [3] + [2] * ((steps - 3) // 2) + [1] * ((steps - 3) % 2)
+    x = x / torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True).clamp(min=eps)
+    gram, plain = _gram(x), [[coefficients]] * steps
+    if steps < 3 or not _gains_from_runs(x):
+        return _iterate(x, gram, plain)
+    lengths = [3] + [2] * ((steps - 3) // 2) + [1] * ((steps - 3) % 2)
+    runs = [[coefficients] * length for length in lengths]
     even = gram.diagonal(0, -2, -1).amax(-1) <= HEAVIEST_LINE
     if even.all() or not even.any():
-        return _iterate(x, gram, coefficients, runs if even.all() else plain)
-    for some, lengths in (even, runs), (~even, plain):
-        x[some] = _iterate(x[some], gram[some], coefficients, lengths)
+        return _iterate(x, gram, runs if even.all() else plain)
+    for some, own in (even, runs), (~even, plain):
+        x[some] = _iterate(x[some], gram[some], own)
     return x
 
 
 def flatten_strips(x: Tensor, out: Tensor, height: int, steps: int, slab: int | None) -> None:
-    """Iterate on each strip of `height` rows of a stack, and multiply it by the norm that it had.
+    """Take `STEEP` steps on each strip of `height` rows of a stack, which may be overwritten.
 
-    The cost of a weight then does not grow with the width. With a `slab`, it takes about that many
+    The cost of a weight then does not grow with the width. A strip's singular values end near
+    √‖A‖, which is a close bound on the largest that it had. With a `slab`, it takes about that many
     weights at a time.
     """
     depth, rows, columns = x.shape
@@ -53,33 +55,46 @@ def flatten_strips(x: Tensor, out: Tensor, height: int, steps: int, slab: int | 
     for part, target in zip(x.split(at_a_time, 1), out.split(at_a_time, 1), strict=True):
         missing = -part.size(1) % height
         part = pad(part, (0, 0, 0, missing)) if missing else part
-        strips = widened(part).contiguous().view(-1, height, columns)
-        norms = torch.linalg.vector_norm(strips, dim=(1, 2), keepdim=True).add_(TINY)
+        dense = widened(part).contiguous()
         # The batched product is the slower for a stack of one.
-        flat = _unit_iterate(strips.div_(norms).squeeze(0), COEFFICIENTS, steps).view(strips.shape)
-        if missing or slab:
-            target.copy_(flat.mul_(norms).view(part.shape)[:, : target.size(1)])
-        else:
-            torch.mul(flat, norms, out=target.view(flat.shape))
+        strips = dense.view(-1, height, columns).squeeze(0)
+        gram = _gram(strips)
+        unit = torch.linalg.vector_norm(gram, dim=(-2, -1), keepdim=True).add_(FAINT)
+        runs = [STEEP[steps]] if _gains_from_runs(strips) else [[step] for step in STEEP[steps]]
+        flat = _iterate(strips, gram.div_(unit), runs, unit)
+        if missing or not (flat is strips and dense is part and x is out):
+            target.copy_(flat.view(part.shape)[:, : target.size(1)])
+
+
+def _gains_from_runs(x: Tensor) -> bool:
+    short, long = sorted(x.shape[-2:])
+    oblong = short >= SHORTEST and long >= 2 * short and short * long >= SMALLEST
+    return oblong and on_host(x.device)
 
 
 def _gram(x: Tensor, out: Tensor | None = None) -> Tensor:
     return torch.matmul(*((x.mT, x) if x.size(-2) > x.size(-1) else (x, x.mT)), out=out)
 
 
-def _iterate(x: Tensor, gram: Tensor, coefficients: Sequence[float], runs: list[int]) -> Tensor:
-    """Within a run, the steps are followed on the small A alone, and X is multiplied once."""
-    (a, b, c), add_product = coefficients, torch.baddbmm if x.ndim == 3 else torch.addmm
+def _iterate(
+    x: Tensor, gram: Tensor, runs: Sequence[Sequence[Quintic]], unit: Tensor | None = None
+) -> Tensor:
+    """Within a run, the steps are followed on the small A alone, and X is multiplied once.
+
+    With a `unit`, A is XXᵀ over that.
+    """
+    add_product = torch.baddbmm if x.ndim == 3 else torch.addmm
     # On a CPU, touching fresh memory for every product can cost as much as the products do.
     next_x, (rest, factor, spare) = torch.empty_like(x), gram.new_empty(3, *gram.shape)
     for number, run in enumerate(runs):
         if number:
-            _gram(x, out=gram)
+            _gram(x, out=gram) if unit is None else _gram(x, out=gram).div_(unit)
         # The run multiplies X by scale·I + rest. Apart, the two lose less to rounding.
-        scale, last = a, add_product(gram, gram, gram, beta=b, alpha=c, out=rest)
-        for _ in range(run - 1):
-            half = add_product(gram, last, gram, beta=a, out=spare)
-            add_product(half, last, half, beta=a, out=gram)
+        scale, b, c = run[0]
+        last = add_product(gram, gram, gram, beta=b, alpha=c, out=rest)
+        for (before, *_), (a, b, c) in pairwise(run):
+            half = add_product(gram, last, gram, beta=before, out=spare)
+            add_product(half, last, half, beta=before, out=gram)
             last = add_product(gram, gram, gram, beta=b, alpha=c, out=factor)
             torch.mul(rest, a, out=spare).add_(factor, alpha=scale)
             rest, spare, scale = add_product(spare, factor, rest, out=spare), rest, scale * a

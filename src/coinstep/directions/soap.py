@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from .._base import Group, ParamBucket, Slot
+from .._base.averages import newest_weight
 from .._base.matrices import Matrices, is_large, matrices_of, real_dtype
 from .._base.options import (
     AT_LEAST_ONE,
@@ -35,6 +36,7 @@ from .._engine import TINY, Table
 from .adam import normalize
 from .direction import Buffers, Direction, Preconditioner
 from .eigenbasis import block_shape
+from .newton_schulz import STEEP
 from .soap_stack import NAMES, SIDES, ElementwiseStack, FactoredStack, SoapStack
 
 
@@ -56,8 +58,8 @@ class Soap(Direction):
         smallest_block: a side is not rotated if its blocks would have to be smaller.
         longest_rotated: the longer side of a matrix is not rotated past this length, if it is
             also over `longest_aspect` times the shorter. It is then likely a table's.
-        ns_from: a matrix takes one Newton–Schulz step for each of these lengths that its shorter
-            side reaches. The steps flatten the spectrum, which is the more uneven the wider it is.
+        ns_from: a matrix takes one Newton–Schulz step for each of these lengths, two at most, that
+            its shorter side reaches. They flatten the spectrum, which is less even in wide ones.
         ns_rows: a matrix whose sides are both longer is cut into strips of at most this many rows,
             which are orthogonalised apart.
         ns_longest: a table whose longer side is past this length takes none.
@@ -81,7 +83,7 @@ class Soap(Direction):
     smallest_block: int = 16
     longest_rotated: int = 512
     longest_aspect: float = 4.0
-    ns_from: tuple[int, ...] = (24, 64, 128)
+    ns_from: tuple[int, ...] = (64, 128)
     ns_rows: int = 128
     ns_longest: int = 16384
     factored_from: int = 1 << 13
@@ -110,6 +112,8 @@ class Soap(Direction):
             line_floor=POSITIVE,
             rms=POSITIVE,
         )
+        if len(self.ns_from) > len(STEEP):
+            raise ValueError(f"ns_from must be at most {len(STEEP)} lengths; got {self.ns_from}")
 
     def slots(self, group: Group, param: Tensor) -> dict[str, Slot]:
         shape, dtype = matrices_of(param, group), real_dtype(param)
@@ -142,6 +146,9 @@ class Soap(Direction):
         first = self.sampled_at_first
         return steps if steps <= first else first + int((steps - first) * self.sample_rate)
 
+    def is_sampled(self, age: int) -> bool:
+        return self.samples(age + 1) > self.samples(age)
+
     def strip_height(self, shape: Matrices) -> int:
         narrow = shape.columns <= self.ns_rows
         return shape.rows if narrow else block_shape(shape.rows, self.ns_rows)[1]
@@ -173,8 +180,8 @@ def normalize_rotated(ops: Any, x: Any, *, beta2: Any, memory: Any, floor: Any) 
 
 def rescale(ops: Any, x: Any, *, rms: Any, burst: Any) -> None:
     # The long memory leaves a rare large gradient its weight.
-    latest = x.norm * x.norm / x.size
-    x.update_mean_square = ops.lerp(x.update_mean_square, latest, x.moving * 2 / (x.count + 1))
+    latest, newest = x.norm * x.norm / x.size, newest_weight(ops, x.count, 2)
+    x.update_mean_square = ops.lerp(x.update_mean_square, latest, x.moving * newest)
     x.scale = rms / ops.sqrt(ops.maximum(x.update_mean_square, latest / (burst * burst)) + TINY)
 
 
@@ -200,12 +207,15 @@ class _Rotated:
         self._sizes = Table({name: [vector] for name, vector in vectors.items()}, bucket.executor)
         self._elementwise: list[Table] = []
 
+    def needs_gradient(self) -> bool:
+        return any(stack.needs_gradient() for stack in self.stacks)
+
     def buffers(self) -> Buffers:
         if self._kept is not None:
             return self._kept
         # Small matrices keep their buffers, since allocating would take longer than the products.
         keep = not is_large(self.bucket.params[0])
-        names = NAMES if keep or any(stack.needs_gradient() for stack in self.stacks) else NAMES[:1]
+        names = NAMES if keep or self.needs_gradient() else NAMES[:1]
         for stack in self.stacks:
             stack.allocate(self.bucket, len(names))
         buffers = {
@@ -227,11 +237,8 @@ class _Rotated:
 
     def _precondition(self) -> None:
         settings = self.settings
-        # A step that is skipped has no gradient either, and only the host may know that in time.
-        accepted = self.bucket.accepted
-        some_idle = bool(self.bucket.idle) or isinstance(accepted, Tensor) or not accepted
         for stack in self.stacks:
-            stack.begin(some_idle)
+            stack.begin(self.bucket.some_may_sit_out)
         options = {"beta2": settings.beta2, "memory": settings.memory, "floor": settings.floor}
         for table in self._elementwise:
             table.run(normalize_rotated, options)

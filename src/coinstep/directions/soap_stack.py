@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from .._base import ParamBucket
+from .._base.averages import newest_weight
 from .._base.matrices import MatrixBuffers, matrices_of, product_dtype, real_dtype, slab_size
 from .._base.state import StackedState
 from .._engine import TINY
 from .._engine.scalars import TensorOps
-from .adam import newest_weight
-from .eigenbasis import Eigenbasis
+from .eigenbasis import Eigenbasis, for_each_matrix
 from .newton_schulz import flatten_strips
 
 NAMES = ("update", "signal")
@@ -87,12 +87,9 @@ class SoapStack:
     def _fit(self, device: torch.device) -> None:
         """Choose the `dtype` and the `slab` of the products."""
 
-    def _is_sampled(self) -> bool:
-        return bool(self.settings.samples(self.age + 1) > self.settings.samples(self.age))
-
     def _rotate_gradient(self, some_idle: bool) -> Tensor:
         """Returns PᵀGQ. If this step is sampled, one side observes the gradient on the way."""
-        signal, sampled = self.buffers.matrices[1], self._is_sampled()
+        signal, sampled = self.buffers.matrices[1], self.settings.is_sampled(self.age)
         # Each pair of samples serves both sides. The Thue–Morse order has no period, so it can't
         # fall in with losses that take turns.
         before = self.settings.samples(self.age)
@@ -102,7 +99,7 @@ class SoapStack:
         due = sampled and int(rate * math.sqrt(end)) > int(rate * math.sqrt(end - 2))
         self.due, self.active = watcher if due else None, None
         if self.due and turn == 2:
-            self.active = torch.linalg.vector_norm(signal, math.inf, 1) > 0
+            self.active = torch.maximum(signal.amax(1), -signal.amin(1)) > 0
         half = other.rotate(signal, self._output(signal)) if other else signal
         if watcher and sampled:
             weight: Any = min(2 * max(2 / (before + 2), 1 - self.settings.factor_beta), 1)
@@ -176,7 +173,7 @@ class FactoredStack(SoapStack):
 
     def needs_gradient(self) -> bool:
         # A side that is not rotated is likely a table's, whose rare rows a sample would miss.
-        return len(self.bases) < 2 or self._is_sampled()
+        return len(self.bases) < 2 or self.settings.is_sampled(self.age)
 
     def begin(self, some_idle: bool) -> None:
         self.buffers.gather()
@@ -209,12 +206,11 @@ class FactoredStack(SoapStack):
 
     def _measure_variances(self, rotated: Tensor) -> None:
         """Each side's are measured once the other side's have been divided out."""
-        settings, (depth, *_) = self.settings, self.shape
-        weight = newest_weight(TensorOps, self.count, settings.beta2, settings.memory)
+        settings = self.settings
+        weight = newest_weight(TensorOps, self.count, settings.memory, settings.beta2)
         if len(self.bases) == 2 and self.age >= settings.sampled_at_first:
             weight = weight.div_(settings.sample_rate).clamp_(max=1)
-        weight = (self.moving * weight).to(self.variances[1].dtype)
-        weight = weight.view(-1, 1).expand(-1, depth).reshape(-1, 1, 1)
+        weight = for_each_matrix(self.moving * weight, self.variances[1])
         squares = rotated.square_()
         for side, variance in self.variances.items():
             other = self.scales[3 - side].square().mT

@@ -170,8 +170,9 @@ class Auto(FreeOptimizer):
                 state[TRAINING_WEIGHTS] = param.detach().clone()
                 # A tensor that has stopped moving has had its last value ever since.
                 share = float(state["last_moved"] / state["taken"].clamp(min=1))
+                share = share**self.config.average_memory * (1 - float(state["unaveraged"]))
                 average = state["start"].to(param) + state["average"].to(param)
-                param.lerp_(average, share**self.config.average_memory)
+                param.lerp_(average, share)
 
     @torch.no_grad()
     def restore_weights(self, *, keep_average: bool = False) -> None:
@@ -217,7 +218,9 @@ class Auto(FreeOptimizer):
     def _partition(
         self, group: Group, params: Sequence[Tensor], rows: list[int]
     ) -> list[list[int]]:
-        return partition(params, rows, lambda param: (is_matrix(param), is_large(param)))
+        return partition(
+            params, rows, lambda p: (is_matrix(p), is_large(p), self.config.is_huge(p))
+        )
 
     def _migrate(self, group: Group, entries: Entries) -> None:
         for param, state in entries:
@@ -246,7 +249,7 @@ class Auto(FreeOptimizer):
         if self._may_hold_average:
             self.restore_weights()
         steps = activate(self._steps, buckets, lambda some: AutoStep(some, self.state, self.config))
-        (total,) = self._total(buckets, [step.measure(rules.measure) for step in steps])
+        (total,) = self._total(buckets, [step.observe() for step in steps])
         outputs = "gamma_per_lr", "trust"
         shared = self._judge(
             buckets, self._open_step, outputs, squared_norm=total, **self._schedule()

@@ -10,8 +10,10 @@ from typing import Any
 from torch import Tensor
 
 from .._base import guard
+from .._base.averages import newest_weight
 from .._base.matrices import is_matrix
-from .._base.options import AT_LEAST_ONE, POSITIVE, Range, check_fields
+from .._base.options import AT_LEAST_ONE, DECAY, POSITIVE, Range, check_fields
+from .._base.shared import commit
 from .._engine import TINY, Rule
 from ..directions import Adam, Direction, Momentum, Soap
 from ..schedules import LinearDecay
@@ -42,6 +44,10 @@ class AutoConfig:
         curve: the warm-up and the decay.
         momentum: averages the gradients for the direction.
         decay: shrinks a matrix while that lowers the loss.
+        alignment_beta: what is left after a step of a tensor's `alignment`, the average cosine
+            between its gradient and its momentum. Each gradient counts by its norm.
+        sampled_from: from this many weights, a tensor's cosines and its average are renewed only
+            on the steps that its direction samples, which spares the others two reads of it.
         renewed_count: when the task changes, a tensor goes on as if it had taken only this many
             steps, so that its averages forget the old task. Infinity turns that off.
         host_trust: at a share r of its peak `lr`, a bet counts as r to this power.
@@ -62,6 +68,8 @@ class AutoConfig:
     curve: LinearDecay = LinearDecay()  # noqa: RUF009
     momentum: Momentum = Momentum()  # noqa: RUF009
     decay: LearnedDecay = LearnedDecay()  # noqa: RUF009
+    alignment_beta: float = 0.95
+    sampled_from: int = 1 << 19
     renewed_count: float = 20.0
     host_trust: float = 0.3
     scheduled_steps: float = 200.0
@@ -71,6 +79,7 @@ class AutoConfig:
     def __post_init__(self) -> None:
         check_fields(
             self,
+            alignment_beta=DECAY,
             renewed_count=Range("(", SETTLING, math.inf, "]"),
             average_memory=AT_LEAST_ONE,
             decay_epochs=POSITIVE,
@@ -79,10 +88,13 @@ class AutoConfig:
     @property
     def numbers(self) -> tuple[str, ...]:
         """What the parts keep for each tensor."""
-        return (*self.step_size.state, *self.momentum.state, *self.decay.state)
+        return (*self.step_size.state, *self.decay.state)
 
     def direction(self, param: Tensor) -> Direction:
         return self.matrices if is_matrix(param) else self.vectors
+
+    def is_huge(self, param: Tensor) -> bool:
+        return is_matrix(param) and param.numel() >= self.sampled_from
 
 
 SUMS = (
@@ -91,6 +103,7 @@ SUMS = (
     *("weight_squares", "grad_dot_weight"),
     *("displacement_squares", "grad_dot_displacement"),
 )
+COSINES = ("momentum_cosine", "weight_cosine", "displacement_cosine")
 
 
 def measure(ops: Any, x: Any) -> list[Any]:
@@ -101,10 +114,13 @@ def measure(ops: Any, x: Any) -> list[Any]:
     return [*terms, back * back, x.grad * back]
 
 
-def cosine(ops: Any, x: Any, name: str, valid: Any) -> Any:
-    """Between the gradient and one of the other tensors in `SUMS`."""
-    norms = ops.sqrt(x.grad_squares) * ops.sqrt(getattr(x, f"{name}_squares"))
-    return ops.where(valid, getattr(x, f"grad_dot_{name}") / (norms + TINY), 0.0)
+def renew_cosines(ops: Any, x: Any, sampled: Any) -> None:
+    """Between the gradient and the other tensors in `SUMS`. Unless `sampled`, the last hold."""
+    for key in COSINES:
+        name = key.removesuffix("_cosine")
+        norms = ops.sqrt(x.grad_squares) * ops.sqrt(getattr(x, f"{name}_squares"))
+        commit(ops, x, sampled, **{key: getattr(x, f"grad_dot_{name}") / (norms + TINY)})
+    commit(ops, x, sampled, weight_rms=ops.sqrt(x.weight_squares / x.size))
 
 
 def limit_gradient(ops: Any, x: Any, moving: Any) -> Any:
@@ -120,7 +136,7 @@ def limit_gradient(ops: Any, x: Any, moving: Any) -> Any:
     relative = square / (x.grad_unit * x.grad_unit + TINY)
     limit = ops.maximum(x.count, LEAST_SPIKE) * x.grad_mean_square
     kept = ops.where(moving, ops.where(x.count > 1, ops.minimum(relative, limit), 1.0), 0.0)
-    newest = x.moving * MEMORY / (x.count + (MEMORY - 1))
+    newest = x.moving * newest_weight(ops, x.count, MEMORY)
     x.grad_mean_square = ops.lerp(x.grad_mean_square, kept, newest)
     x.gain = ops.sqrt(kept / square)
     return ops.sqrt(kept / (x.grad_mean_square + TINY))
@@ -178,6 +194,7 @@ def choose_rates(config: AutoConfig) -> Rule:
         cap: Any,
         taken: Any,
         epochs_per_step: Any,
+        unsampled: Any,
     ) -> tuple[Any]:
         # False also for a gradient that is not finite, since γ is then 0.
         gamma = lr * gamma_per_lr
@@ -187,20 +204,24 @@ def choose_rates(config: AutoConfig) -> Rule:
         x.gamma = gamma * x.moving * config.curve.warm_up(ops, x.count)
         relative_norm = limit_gradient(ops, x, moving)
         notice_change(ops, x, relative_norm, config.renewed_count)
-        x.newest, x.nesterov = config.momentum.weights(ops, x, cosine(ops, x, "momentum", moving))
-        betting = moving & (x.count > 1)
+        sampled = moving & (x.is_huge * unsampled < 1)
+        renew_cosines(ops, x, sampled)
+        # Between the examples of a rare class, gradients are faint and all alike.
+        turn = ops.minimum(relative_norm * (1 - config.alignment_beta), 1.0)
+        x.alignment = ops.lerp(x.alignment, x.momentum_cosine, turn)
+        x.newest, x.nesterov = config.momentum.weights(ops, x)
         # Once the data comes round again, the coin rewards memorising it.
         epochs = epochs_per_step * x.count
-        weight = ops.where(betting, trust * x.gamma / (1 + epochs * epochs), 0.0)
-        config.step_size.update(
-            ops, x, cosine(ops, x, "displacement", betting), relative_norm, weight
-        )
+        weight = ops.where(x.count > 1, trust * x.gamma / (1 + epochs * epochs), 0.0)
+        config.step_size.update(ops, x, x.displacement_cosine, relative_norm, weight)
         x.step_size = ops.minimum(x.step_size, cap)
-        rms = ops.where(moving, ops.sqrt(x.weight_squares / x.size), 0.0)
-        radial = x.is_matrix * cosine(ops, x, "weight", moving)
-        x.shrink = config.decay.share(ops, x, radial, relative_norm, rms)
-        memory = config.average_memory
-        x.recency = x.moving * memory / (ops.maximum(x.count, 1.0) + (memory - 1))
+        radial = x.is_matrix * x.weight_cosine
+        x.shrink = config.decay.share(ops, x, radial, relative_norm, x.weight_rms)
+        # The steps that the average has missed pass their weight on to the next that it sees.
+        newest = x.moving * newest_weight(ops, x.count, config.average_memory)
+        due = x.unaveraged + newest * (1 - x.unaveraged)
+        x.recency = ops.where(sampled, due, 0.0)
+        x.unaveraged = due - x.recency
         return (x.step_size * x.share,)
 
     return rule
@@ -229,13 +250,21 @@ def fill_buffers(direction: Direction) -> Rule:
 def descend(direction: Direction | None) -> Rule:
     """The pass that moves the weights: along an elementwise `direction`, or else the buffer."""
 
-    def rule(ops: Any, x: Any, *, weight_decay: Any, epoch_decay: Any, cap: Any) -> None:
-        """`cap` is None for matrices."""
-        matrix = cap is None
+    def rule(
+        ops: Any,
+        x: Any,
+        *,
+        matrix: bool,
+        sampled: bool,
+        weight_decay: Any,
+        epoch_decay: Any,
+        cap: Any,
+    ) -> None:
+        """`cap` is None unless the tensors may be loose numbers, which each have their own size."""
         update = x.update if direction is None else _update_of(ops, x, direction)[1]
         size = x.step_size * x.scale
         if cap is not None:
-            start = ops.where(ops.abs(x.start) > 0, ops.abs(x.start), UNSET)
+            start = ops.where(ops.nonzero(x.start), ops.abs(x.start), UNSET)
             own = ops.maximum(ops.abs(x.weight), start)
             relative = ops.minimum(own * (size / (x.reference + TINY)), cap)
             size = ops.where(x.reference > 0, relative, size)
@@ -246,8 +275,9 @@ def descend(direction: Direction | None) -> Rule:
         step = update * (x.gamma * size)
         step = step + x.weight * x.shrink if matrix else step
         # Rotating spreads an update to weights that have had no gradient, and those must stay.
-        x.weight = x.weight - ops.where(ops.abs(x.momentum) > 0, step, 0.0)
-        # As a displacement, the average needs few digits.
-        x.average = ops.lerp(x.average, x.weight - x.start, x.recency)
+        x.weight = x.weight - ops.where(ops.nonzero(x.momentum), step, 0.0)
+        if sampled:
+            # As a displacement, the average needs few digits.
+            x.average = ops.lerp(x.average, x.weight - x.start, x.recency)
 
     return rule

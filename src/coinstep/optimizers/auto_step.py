@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 from torch import Tensor
 
 from .._base import ParamBucket, unless_zero
+from .._base.free import squares
 from .._base.matrices import is_matrix, matrices_of
 from .._base.per_tensor import AGE, NO_BUFFERS, PerTensorScalars
-from .._engine import Mirror
+from .._engine import Mirror, Scalar
 from ..step_sizes.first_guess import Guess
 from . import auto_rules as rules
 
-NUMBERS = (AGE, "count", "last_moved", "grad_unit", "grad_mean_square", "surge", *Guess._fields)
+NUMBERS = (
+    *(AGE, "count", "last_moved", "grad_unit", "grad_mean_square", "surge", *Guess._fields),
+    *(*rules.COSINES, "weight_rms", "alignment", "unaveraged"),
+)
 """What `Auto` keeps for each tensor, besides what its parts do."""
 SCRATCH = (
     *("size", "share", "moving", "gamma", "gain", "scale", "renewed"),
-    *("newest", "nesterov", "is_matrix", "shrink", "recency"),
+    *("newest", "nesterov", "is_matrix", "is_huge", "shrink", "recency"),
 )
 SHORTEST_EPOCH = 25
 """Shorter epochs count as this many steps: learning takes some, however little data there is."""
@@ -42,12 +46,23 @@ class AutoStep(PerTensorScalars):
         self.set("size", sizes)
         self.set("is_matrix", list(map(is_matrix, self.params)))
         self.set("share", [size / total for size in sizes])
+        self.set("is_huge", list(map(config.is_huge, self.params)))
+        self._may_be_loose = not any(map(is_matrix, self.group["params"]))
+        self._huge = {bucket for bucket in buckets if config.is_huge(bucket.members[0])}
+        self._unsampled: Set[ParamBucket] = frozenset()
         self._passes = {}
         for bucket in buckets:
-            direction, numbers = config.direction(bucket.members[0]), self.parts[bucket]
-            whole = direction.bind(bucket, numbers, [int(age) for age in self.ages[bucket]])
+            direction, ages = config.direction(bucket.members[0]), self.ages[bucket]
+            whole = direction.bind(bucket, self.parts[bucket], [int(age) for age in ages])
             descend = rules.descend(None if whole else direction)
-            self._passes[bucket] = numbers, rules.fill_buffers(direction), whole, descend
+            self._passes[bucket] = rules.fill_buffers(direction), whole, descend
+
+    def observe(self) -> list[Scalar]:
+        """Read the gradients. Returns the sum of their squares, in a list."""
+        ages = {int(age) for bucket in self._huge for age in self.ages[bucket]}
+        sampled = any(map(self.config.matrices.is_sampled, ages))
+        self._unsampled = frozenset() if sampled else self._huge
+        return self.measure(lambda bucket: squares if bucket in self._unsampled else rules.measure)
 
     def step(self, shared: Any) -> None:
         """Update the weights, given the model's numbers for this step."""
@@ -64,17 +79,18 @@ class AutoStep(PerTensorScalars):
             cap=cap,
             taken=shared.taken,
             epochs_per_step=epochs_per_step,
+            unsampled=float(bool(self._unsampled)),
         )
         group["step_size"] = self._mean.read(mean)
         for bucket in self.active:
             self.ages[bucket] += 1
-            numbers, fill_buffers, preconditioner, descend = self._passes[bucket]
-            buffers = NO_BUFFERS
+            fill_buffers, preconditioner, descend = self._passes[bucket]
+            buffers, numbers = NO_BUFFERS, self.parts[bucket]
             if preconditioner:
-                buffers = preconditioner.buffers()
-                # The momentum's memory is so short that rounding to nearest loses nothing.
+                buffers, signal = preconditioner.buffers(), preconditioner.needs_gradient()
+                # The newest gradient's share of the momentum is over ten times its rounding error,
+                # so rounding to nearest can't stall it.
                 bucket.seed = None
-                signal = "signal" in buffers
                 bucket.run(fill_buffers, extra=buffers, per_tensor=numbers, signal=signal)
                 preconditioner.precondition()
             # The host knows this count, so the rounding noise is cheaper to make from it.
@@ -83,15 +99,17 @@ class AutoStep(PerTensorScalars):
                 descend,
                 extra=buffers,
                 per_tensor=numbers,
+                matrix=is_matrix(bucket.params[0]),
+                sampled=bucket not in self._unsampled,
                 weight_decay=unless_zero(group["weight_decay"]),
                 epoch_decay=epoch_decay,
-                cap=None if is_matrix(bucket.params[0]) else cap,
+                cap=cap if self._may_be_loose else None,
             )
             # A large bucket's buffers must go before the next one's are made.
             bucket.release()
 
     def dissolve(self) -> None:
         super().dissolve()
-        for _, _, preconditioner, _ in self._passes.values():
+        for _, preconditioner, _ in self._passes.values():
             if preconditioner:
                 preconditioner.dissolve()

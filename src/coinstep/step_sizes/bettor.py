@@ -8,7 +8,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
-from .._base.options import AT_LEAST_ONE, DECAY, POSITIVE, check_fields
+from .._base.averages import newest_weight
+from .._base.options import AT_LEAST_ONE, DECAY, POSITIVE, Range, check_fields
 from .._engine import TINY
 
 
@@ -25,6 +26,7 @@ class StepSizeRule(Protocol):
         """Change `x.step_size`, after the tensor's gradient number `x.count`.
 
         `x.renewed` is 1 on a step where the task has changed and the count was turned back.
+        `x.alignment` averages the cosine between the gradient and the momentum.
 
         Args:
             cosine: between the gradient and W₀ − W. It is positive if the loss would fall, were
@@ -49,36 +51,55 @@ class Bettor:
         streak_beta: what is left of the coin's running mean after a round.
         kesten: whether t stands still during a winning streak, so that S grows exponentially from
             a start that is far too low. Kesten (1958) slowed a step count so.
-        caution: how much faster t runs during a losing streak. The coin is short-sighted: it also
-            loses on a tensor that is only of use later.
         suspicion: while the gradients swell, wins are divided by 1 + this times the excess of
             their mean square. Weights that run away win the coin too, as in a GAN.
+        zigzag: the coin loses this times the cube of a negative `alignment`. Gradients that keep
+            turning back mean steps that overshoot (Pflug 1983), which the coin itself misses on a
+            loss that is nearly free of noise.
+        recovery: gradients that keep their course mean that a calm has ended. Each step then
+            wins back this times `alignment` cubed of S's fall from its peak, in logarithms.
     """
 
-    state: ClassVar[tuple[str, ...]] = ("rounds", "cosine_mean_square", "streak", "swell")
+    state: ClassVar[tuple[str, ...]] = (
+        "rounds",
+        "cosine_mean_square",
+        "streak",
+        "swell",
+        "drawdown",
+    )
 
     stake: float = 1.8
     delay: float = 14.0
     memory: float = 8.0
     streak_beta: float = 0.9
     kesten: bool = True
-    caution: float = 4.0
     suspicion: float = 6.0
+    zigzag: float = 2.0
+    recovery: float = 0.5
 
     def __post_init__(self) -> None:
-        check_fields(self, delay=POSITIVE, memory=AT_LEAST_ONE, streak_beta=DECAY)
+        check_fields(
+            self,
+            delay=POSITIVE,
+            memory=AT_LEAST_ONE,
+            streak_beta=DECAY,
+            recovery=Range("[", 0, 1, "]"),
+        )
 
     def update(self, ops: Any, x: Any, cosine: Any, relative_norm: Any, weight: Any) -> None:
         playing = ops.where(weight > 0, 1.0, 0.0)
-        newest = playing * self.memory / (ops.maximum(x.count - 2, 0.0) + self.memory)
+        newest = playing * newest_weight(ops, ops.abs(x.count - 1), self.memory)
         x.cosine_mean_square = ops.lerp(x.cosine_mean_square, cosine * cosine, newest)
         coin = relative_norm * cosine / ops.sqrt(x.cosine_mean_square + TINY)
         x.streak = ops.lerp(x.streak, coin, playing * (1 - self.streak_beta))
         sure = ops.minimum(ops.maximum(x.streak, 0.0), float(self.kesten))
-        losing = ops.minimum(x.streak, 0.0)
         rounds = ops.where(x.renewed > 0, ops.minimum(x.rounds, x.count), x.rounds)
-        x.rounds = rounds + weight * (1 - sure * sure + self.caution * losing * losing)
+        x.rounds = rounds + weight * (1 - sure * sure)
         x.swell = ops.lerp(x.swell, relative_norm * relative_norm, playing * (1 - self.streak_beta))
         doubt = 1 + self.suspicion * ops.maximum(x.swell - 1, 0.0)
-        coin = ops.where(coin > 0, coin / doubt, coin)
-        x.step_size = x.step_size * ops.exp(weight * coin * self.stake / (x.rounds + self.delay))
+        course = x.alignment * x.alignment * x.alignment
+        coin = ops.minimum(coin / doubt, coin) + self.zigzag * ops.minimum(course, 0.0)
+        gain = weight * coin * self.stake / (x.rounds + self.delay)
+        gain = gain + playing * self.recovery * ops.maximum(course, 0.0) * x.drawdown
+        x.drawdown = ops.maximum(x.drawdown - gain, 0.0)
+        x.step_size = x.step_size * ops.exp(gain)

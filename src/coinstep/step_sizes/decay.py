@@ -10,6 +10,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from .._base.averages import newest_weight
 from .._base.options import AT_LEAST_ONE, DECAY, Range, check_fields
 from .._engine import TINY
 
@@ -35,7 +36,7 @@ class LearnedDecay:
         rate: 0 turns it off.
         beta: what is left of the slope after a step.
         memory: the average of c² covers the last `1 / memory` of the run.
-        steadiest: the slope fades out as the momentum's `alignment` nears this. Gradients that
+        steadiest: the slope fades out as the tensor's `alignment` nears this. Gradients that
             keep their course are a game's or a new task's, and a slope that lags does harm there.
     """
 
@@ -57,7 +58,7 @@ class LearnedDecay:
 
     def share(self, ops: Any, x: Any, cosine: Any, relative_norm: Any, rms: Any) -> Any:
         """The share of a matrix that this step takes away. It is negative while it grows back."""
-        newest = x.moving * self.memory / (ops.maximum(x.count, 1.0) + (self.memory - 1))
+        newest = x.moving * newest_weight(ops, x.count, self.memory)
         x.radial_mean_square = ops.lerp(x.radial_mean_square, cosine * cosine, newest)
         slope = relative_norm * cosine / ops.sqrt(x.radial_mean_square + FLAT / x.size)
         x.radial_slope = ops.lerp(x.radial_slope, slope, x.moving * (1 - self.beta))
