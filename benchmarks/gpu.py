@@ -3,18 +3,19 @@
 The text is the Python source of the installed torch, as bytes, so nothing is downloaded. Each
 contender's runs are kept in `--results`, and `table` prints what is there.
 
-python benchmarks/gpu.py {Auto,AdamW,Muon,table} [--device cpu --width 64 --layers 1 ...]
+python benchmarks/gpu.py {Auto,AdamW,Muon,table} [--width 64 --layers 1 ...]
 """
 
 import argparse
 import json
 import math
+from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 
 import torch
 from convergence.contenders import CONTENDERS
 from convergence.networks import Transformer, token_loss
-from step.timing import seconds
 from torch import nn
 
 RECIPES = {"AdamW": {"beta2": 0.95, "weight_decay": 0.1}, "Muon": {"weight_decay": 0.1}}
@@ -39,28 +40,33 @@ def train(name: str, rows: torch.Tensor, args: argparse.Namespace, **options) ->
     optimizer = CONTENDERS[name].optimizer(model, args.steps, **options)
 
     def loss(batch: torch.Tensor) -> torch.Tensor:
-        batch = batch.to(args.device).long()
+        batch = batch.long()
         with torch.autocast(args.device, torch.bfloat16):
             return token_loss(model(batch[:, :-1]), batch[:, 1:])
 
-    def passes() -> None:
-        optimizer.zero_grad()
-        loss(next(batches)).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    def now() -> torch.Event:
+        event = torch.Event(args.device, enable_timing=True)
+        event.record()
+        return event
 
     held_out, *rest = rows.split(args.rows)
     if len(rest) <= args.steps:
         raise SystemExit(f"the text has {len(rest)} batches, too few for {args.steps} steps")
-    batches = iter(rest)
-    times = [
-        [seconds(work, args.device) for work in (passes, optimizer.step)] for _ in range(args.steps)
-    ]
-    # The first third compiles and warms up.
-    model_time, step_time = map(sum, zip(*times[args.steps // 3 :], strict=True))
+    marks = [now()]
+    for batch in rest[: args.steps]:
+        optimizer.zero_grad()
+        loss(batch).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        marks.append(now())
+        optimizer.step()
+        marks.append(now())
     with torch.no_grad():
         final = loss(held_out).nan_to_num(math.inf).item()
+    # The first third compiles and warms up.
+    spans = [start.elapsed_time(end) for start, end in pairwise(marks[args.steps // 3 * 2 :])]
+    model_ms, step_ms = fmean(spans[::2]), fmean(spans[1::2])
     weights = sum(weight.numel() for weight in model.parameters())
-    return {"loss": final, "adds": step_time / model_time, "weights": weights, **options}
+    return {"loss": final, "model_ms": model_ms, "step_ms": step_ms, "weights": weights, **options}
 
 
 def sweep(name: str, rows: torch.Tensor, args: argparse.Namespace) -> list[dict]:
@@ -79,7 +85,7 @@ def table(results: dict) -> str:
         best = min(runs, key=lambda run: run["loss"])
         rate = f"{best['lr']:.0e}" if "lr" in best else "–"
         cells = f"{best['weights']:,} | {len(runs)} | {rate} | {best['loss']:.4f}"
-        lines.append(f"| {name} | {cells} | {best['adds']:.1%} |")
+        lines.append(f"| {name} | {cells} | {best['step_ms'] / best['model_ms']:.1%} |")
     return "\n".join(lines)
 
 
@@ -94,7 +100,7 @@ def main() -> None:
     args = parser.parse_args()
     results = json.loads(args.results.read_text()) if args.results.exists() else {}
     if args.part != "table":
-        rows = text(args.length + 1)
+        rows = text(args.length + 1).to(args.device)
         swept = args.part in RECIPES
         results[args.part] = sweep(args.part, rows, args) if swept else [train("Auto", rows, args)]
         args.results.write_text(json.dumps(results, indent=1) + "\n")

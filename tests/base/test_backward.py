@@ -105,7 +105,8 @@ def test_cocob_still_skips_a_bad_batch():
     optimizer = coinstep.COCOB(model.parameters())
     optimizer.step_in_backward()
     fit(model, optimizer, 5)
-    with pytest.warns(UserWarning, match="skipped a step"):
+    with pytest.warns(UserWarning, match="skipped a step"):  # noqa: PT031  (late on a GPU)
         fit(model, optimizer, 1, scale=math.nan)
-    fit(control, coinstep.COCOB(control.parameters()), 5)
+        fit(model, optimizer, 1, start=5)
+    fit(control, coinstep.COCOB(control.parameters()), 6)
     assert_equal(model.state_dict(), control.state_dict())

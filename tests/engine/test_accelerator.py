@@ -23,6 +23,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import coinstep
+from coinstep._engine import householder, launch, orthonormalize
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -33,7 +34,7 @@ off_gpu = pytest.mark.skipif(DEVICE != "cpu", reason="stands in for a GPU")
 @pytest.fixture(autouse=True)
 def no_fallback(monkeypatch):
     """A test of Triton would also pass on the executor that takes over from a faulty kernel."""
-    monkeypatch.setattr("coinstep._engine.gpu.faults", faults := [])
+    monkeypatch.setattr("coinstep._engine.launch.faults", faults := [])
     yield
     assert not faults
 
@@ -46,6 +47,15 @@ def test_triton_follows_torch(row, dtype):
     runs = [descend(row(copies(start), executor=e, **options), 3) for e in ("triton", "torch")]
     assert coinstep._engine.choose("triton", DEVICE).executor == "triton"
     assert_moves_alike(*runs, start, 0.03 if dtype.itemsize == 2 or row.name == "Muon" else 1e-4)
+
+
+@over(TABLE)
+def test_an_empty_tensor_beside_one_that_no_kernel_can_address(row):
+    def run(executor):
+        params = [*weights([(0,)]), nn.Parameter(noise((12,), 0)[::2])]
+        return descend(row(params, executor=executor), 2)
+
+    assert_close(run("triton"), run("torch"), rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("offset", [0, 1, 4])
@@ -92,9 +102,8 @@ def test_an_elementwise_step_takes_at_most_four_launches(
             super().__init__()
             self.names = []
 
-        def __getitem__(self, grid):
+        def __call__(self, *args):
             self.names.append("triton")
-            return lambda *args: None
 
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
             name = operation.__name__
@@ -123,12 +132,10 @@ def test_an_elementwise_step_takes_at_most_four_launches(
 def test_a_nan_in_the_first_step_does_not_discredit_the_kernels(
     row, scalars_in_tensors, monkeypatch
 ):
-    from coinstep._engine import gpu
-
-    monkeypatch.setattr(gpu, "_checked", set())
+    monkeypatch.setattr(launch, "_checked", set())
     scalars_in_tensors()
     descend(row(weights(), executor="triton"), 1, scale=math.nan)
-    assert gpu._checked
+    assert launch._checked
 
 
 def test_auto_refuses_a_cuda_graph_before_any_write(monkeypatch):
@@ -143,25 +150,44 @@ def test_auto_refuses_a_cuda_graph_before_any_write(monkeypatch):
 def test_a_kernel_that_fails_or_disagrees_is_never_used_and_is_reported_once(fault, monkeypatch):
     from coinstep._engine import gpu
 
-    class Faulty:
-        def __init__(self, *key):
-            self.kernel = sound(*key)
+    def faulty(*key):
+        def kernel(*args):
+            if fault == "raises":
+                raise RuntimeError("no kernel image")
+            sound(*key)(*args[:6], *args[:5:-1])
 
-        def __getitem__(self, grid):
-            def launch(*args):
-                if fault == "raises":
-                    raise RuntimeError("no kernel image")
-                self.kernel[grid](*args[:4], *args[:3:-1])
-
-            return launch
+        return kernel
 
     sound = gpu.kernel
-    for name, value in ("kernel", Faulty), ("faults", []), ("_checked", set()):
-        monkeypatch.setattr(gpu, name, value)
+    monkeypatch.setattr(gpu, "kernel", faulty)
+    monkeypatch.setattr(launch, "faults", [])
+    monkeypatch.setattr(launch, "_checked", set())
     with pytest.warns(UserWarning, match="slower than usual: a fused kernel") as said:
         mine = descend(coinstep.AdamW(weights(), executor="triton"), 3)
     assert sum(warning.category is UserWarning for warning in said) == 1
     assert_close(mine, descend(torch.optim.AdamW(weights()), 3))
+
+
+@pytest.mark.parametrize("size", [1, 2, 9, 16, 33, *([64, 100, 128, 129] * (DEVICE == "cuda"))])
+def test_the_qr_kernel_gives_an_orthonormal_basis_that_makes_the_matrix_triangular(size):
+    full = noise((size, size), size)
+    faint = full[:, :1] @ full[:1] + 1e-4 * torch.linalg.qr(full).Q
+    identity = torch.eye(size, device=DEVICE)
+    stack = torch.stack([full, faint, identity, 0 * full, full * (full[0] > 0)])
+    basis = orthonormalize(stack, "triton")
+    assert householder.serves(stack) == (size <= 128)
+    assert_close(basis.mT @ basis, identity.expand_as(stack), rtol=0, atol=1e-5)
+    assert (basis.mT @ stack).tril(-1).abs().max() <= 1e-6 * stack.norm()
+    assert_close(basis[0].abs(), torch.linalg.qr(full).Q.abs(), rtol=0, atol=1e-3)
+
+
+def test_a_wrong_qr_kernel_is_never_used(monkeypatch):
+    monkeypatch.setattr(householder, "orthonormalize", lambda stack: torch.linalg.qr(stack).Q.mT)
+    monkeypatch.setattr(launch, "faults", [])
+    monkeypatch.setattr(launch, "_checked", set())
+    stack = noise((2, 5, 5), 0)
+    with pytest.warns(UserWarning, match="a fused kernel disagreed"):
+        assert_equal([orthonormalize(stack, "triton")], [torch.linalg.qr(stack).Q])
 
 
 def test_triton_is_the_default_on_cuda():
@@ -201,12 +227,13 @@ COMPILE = """
     from triton.backends.compiler import GPUTarget
     from problem import descend, weights
     from table import TABLE
-    from coinstep._engine import eager, gpu, scalars
+    from coinstep._engine import eager, gpu, householder, scalars
 
     def ptx(kernel, **types):
-        signature = {name: types.get(name, "*fp64") for name in kernel.arg_names}
-        source = triton.compiler.ASTSource(kernel, signature)
-        return triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["ptx"]
+        signature = {name: types.get(name, "*fp64") for name in kernel.function.arg_names}
+        source = triton.compiler.ASTSource(kernel.function, signature)
+        options = {"num_warps": kernel.warps}
+        return triton.compile(source, GPUTarget("cuda", 90, 32), options).asm["ptx"]
 
     programs, run = {}, eager.TorchLane.run
     def spy(lane, program, *args):
@@ -230,7 +257,9 @@ COMPILE = """
         columns = [sum(value.op == "load" for value in program.values), len(program.stores)]
         approximate = re.findall(r"(?:div.full|sqrt.approx)\\S*.f32", text)
         found.append([label, wide, columns, approximate])
-    ptx(gpu.count_kernel(torch.float32), addresses="*i64", rows="i32", width="i32", column="i32")
+    integers = dict.fromkeys(["rows", "width", "column"], "i32")
+    ptx(gpu.count_kernel(torch.float32, True), addresses="*i64", **integers)
+    ptx(householder.kernel(64), matrices="*fp32", bases="*fp32", size="i32")
     print(json.dumps(found))
 """
 

@@ -144,8 +144,9 @@ def test_prodigy_matches_prodigyopt(options, executor):
     group = theirs.param_groups[0]
     assert mine.param_groups[0].keys() == group.keys()
     for key in "d", "d_max", "d_numerator", "d_denom", "d_hat", "k":
-        assert mine.param_groups[0][key] == pytest.approx(group[key], rel=1e-4)
         assert type(mine.param_groups[0][key]) is type(group[key])
+        if DEVICE == "cpu":  # On a GPU they may be a few steps old.
+            assert mine.param_groups[0][key] == pytest.approx(group[key], rel=1e-4)
     assert mine.step_sizes() == pytest.approx([group["d"] * group["lr"]], rel=1e-5)
 
 

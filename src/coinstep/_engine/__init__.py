@@ -1,7 +1,7 @@
 """Runs per-element rules over many tensors. It knows tensors, and no optimizer."""
 
 from . import private
-from .dispatch import Choice, choose, executors, requested
+from .dispatch import Choice, choose, executors, orthonormalize, requested
 from .rounding import NARROW
 from .scalars import (
     TINY,
@@ -34,6 +34,7 @@ __all__ = [
     "executors",
     "move",
     "on_host",
+    "orthonormalize",
     "private",
     "requested",
     "same_order",

@@ -15,6 +15,7 @@ from .trace import COUNTER, SEED, Program
 
 SIZES = 1031, 3
 """A whole tile and a ragged one, and a tensor that is shorter than any."""
+DISAGREED = "a fused kernel disagreed with torch's own operations"
 
 
 def disagreement(
@@ -32,24 +33,21 @@ def disagreement(
     numbers = {name: _finite(number) for name, number in numbers.items()}
     sample = _draw(like)
     wanted = _interpreted(program, sample, like.width, numbers)
-    try:
-        held: Any = [[tensor.to(like.device, copy=True) for tensor in c] for c in sample]
-        columns, vectors = held[: like.width], list(map(torch.stack, held[like.width :]))
-        lane = type(like)(like.layout, list(range(len(SIZES))), columns, vectors)
-        for number, column in enumerate(columns):
-            lane.point(number, [tensor.data_ptr() for tensor in column], None)
-        gate = torch.ones_like(gate) if isinstance(gate, Tensor) else True
-        sums = launch(lane, program, columns, numbers, gate, bool(program.stores), None)
-        rows = zip(*columns, strict=True)
-        found = [torch.as_tensor(x).cpu() for x in (*sums, *(t for row in rows for t in row))]
-    except Exception as error:  # Compilers and drivers raise all sorts.
-        return f"a fused kernel failed ({type(error).__name__}: {error})"
+    held: Any = [[tensor.to(like.device, copy=True) for tensor in c] for c in sample]
+    columns, vectors = held[: like.width], list(map(torch.stack, held[like.width :]))
+    lane = type(like)(like.layout, list(range(len(SIZES))), columns, vectors)
+    for number, column in enumerate(columns):
+        lane.point(number, [tensor.data_ptr() for tensor in column], None)
+    gate = torch.ones_like(gate) if isinstance(gate, Tensor) else True
+    sums = launch(lane, program, columns, numbers, gate, bool(program.stores), None)
+    rows = zip(*columns, strict=True)
+    found = [torch.as_tensor(x).cpu() for x in (*sums, *(t for row in rows for t in row))]
     for mine, theirs in zip(found, wanted, strict=True):
         tolerance = 2e-2 if mine.itemsize == 2 else 1e-3
         theirs = theirs.to(mine.dtype).double()
         scale = float(theirs.nan_to_num(0, 0, 0).abs().max())
         if not mine.double().allclose(theirs, tolerance, tolerance * scale, equal_nan=True):
-            return "a fused kernel disagreed with torch's own operations"
+            return DISAGREED
     return None
 
 

@@ -79,6 +79,17 @@ def lane_type(executor: str, device: torch.device, dtypes: tuple[torch.dtype, ..
     return TorchLane
 
 
+def orthonormalize(stack: torch.Tensor, executor: str) -> torch.Tensor:
+    """The Q of each square matrix's QR factorisation, up to the signs of its columns."""
+    if choose(executor, stack.device.type).executor == "triton":
+        from . import householder
+
+        if householder.serves(stack):
+            return householder.orthonormalize(stack)
+    basis: torch.Tensor = torch.linalg.qr(stack).Q
+    return basis
+
+
 _COMPILERS = ("gcc", "clang")
 
 

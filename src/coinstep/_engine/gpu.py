@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import struct
-import warnings
 from collections.abc import Mapping
-from contextlib import nullcontext
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +15,7 @@ from .cache import load
 from .check import disagreement
 from .eager import TorchLane
 from .lane import CHUNK, Columns, RawLane, Vectors
+from .launch import Kernel, is_sound
 from .scalars import Scalar, capturing, move, unpack
 from .trace import Layout, Program, dtype_name, fill
 from .values import INFIX
@@ -25,6 +23,7 @@ from .values import INFIX
 TILE = 1024
 """Elements per turn of the loop: with four warps, 16 bytes or more for each thread."""
 
+_FLOAT64, _INT64 = struct.Struct("d"), struct.Struct("q")
 _HEADER = "import triton\nimport triton.language as tl\n"
 
 # Addresses from a table give vector loads only under a hint of alignment, and only without a mask.
@@ -50,10 +49,9 @@ _KERNEL = f"""
 """
 
 _COUNT = f"""
-@triton.jit(do_not_specialize=["rows", "width", "column"])
+@triton.jit(do_not_specialize=["gate", "rows", "width", "column"])
 def kernel(addresses, gate, rows, width, column):
-    if gate is not None:
-        rows = tl.where(tl.load(gate) != 0, rows, 0)
+    {{gate}}
     row = tl.program_id(0) * {TILE} + tl.arange(0, {TILE})
     active = tl.load(addresses + (row + 1) * width - 1, mask=row < rows, other=0) != 0
     address = tl.load(addresses + row * width + column, mask=active, other=0)
@@ -99,7 +97,7 @@ def source(program: Program, pointers: tuple[bool, ...], gated: bool) -> str:
     }
     inputs = [f"input{n}" + ("" if pointer else ": tl.int64") for n, pointer in enumerate(pointers)]
     signature = [
-        f"@triton.jit(do_not_specialize={[f'input{n}' for n in range(len(pointers))]})",
+        f"@triton.jit(do_not_specialize={['gate', *(f'input{n}' for n in range(len(pointers)))]})",
         f"def kernel({', '.join(['addresses', 'chunks', 'sums', 'gate', *inputs])}):",
     ]
     width = len(types) + 1
@@ -143,23 +141,19 @@ def source(program: Program, pointers: tuple[bool, ...], gated: bool) -> str:
 
 
 @cache
-def kernel(program: Program, pointers: tuple[bool, ...], gated: bool) -> Any:
-    return load(source(program, pointers, gated)).kernel
+def kernel(program: Program, pointers: tuple[bool, ...], gated: bool) -> Kernel:
+    return Kernel(load(source(program, pointers, gated)).kernel)
 
 
 @cache
-def count_kernel(dtype: torch.dtype) -> Any:
+def count_kernel(dtype: torch.dtype, gated: bool) -> Kernel:
     pointer = f"counter = address.to(tl.pointer_type(tl.{dtype_name(dtype)}))"
-    return load(_HEADER + fill(_COUNT, pointer=[pointer])).kernel
+    gate = ["rows = tl.where(tl.load(gate) != 0, rows, 0)"] if gated else []
+    return Kernel(load(_HEADER + fill(_COUNT, pointer=[pointer], gate=gate)).kernel)
 
 
 _in_graphs: list[Tensor] = []
 """Tables that a CUDA graph reads on every replay. Nothing says when a graph dies, so they stay."""
-
-
-_checked: set[tuple[Any, ...]] = set()
-faults: list[str] = []
-"""Once a kernel has been found wrong, none is trusted."""
 
 
 class TritonLane(RawLane):
@@ -188,13 +182,13 @@ class TritonLane(RawLane):
         count: bool,
         out: Tensor | None,
     ) -> list[Scalar]:
-        variant = program, self.device, *map(torch.is_tensor, (gate, *numbers.values()))
-        if not faults and variant not in _checked and not capturing(self.device):
-            if fault := disagreement(TritonLane._launch, self, program, numbers, gate):
-                faults.append(fault)
-                warnings.warn(f"coinstep's steps are slower than usual: {fault}", stacklevel=2)
-            _checked.add(variant)
-        run = self._fallback.run if faults else self._launch
+        variant = program, *(isinstance(x, Tensor) for x in (gate, *numbers.values()))
+        sound = is_sound(
+            variant,
+            self.device,
+            lambda: disagreement(TritonLane._launch, self, program, numbers, gate),
+        )
+        run = self._launch if sound else self._fallback.run
         return run(program, columns, numbers, gate, count, out)
 
     def _launch(
@@ -206,35 +200,38 @@ class TritonLane(RawLane):
         count: bool,
         out: Tensor | None,
     ) -> list[Scalar]:
-        gate, *options = (move(number, self.device) for number in (gate, *numbers.values()))
-        gated, pointers = torch.is_tensor(gate), tuple(map(torch.is_tensor, options))
-        nothing: list[Scalar] = [0.0] * len(program.terms)
+        device, recording = self.device, capturing(self.device)
+        gate, options = move(gate, device), [move(x, device) for x in numbers.values()]
+        gated, pointers = isinstance(gate, Tensor), tuple(isinstance(x, Tensor) for x in options)
+        terms = len(program.terms)
+        nothing: list[Scalar] = [0.0] * terms if out is None else []
         if not gated and not gate:
             return nothing
-        gate = gate if gated else None
-        with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
-            addresses = self._on_device("addresses", self.addresses)
-            if count and self.counter is not None:
-                launch = count_kernel(self.layout[self.counter][1])[-(-len(self.rows) // TILE),]
-                launch(addresses, gate, *self.addresses.shape, self.counter)
-            if not self.size:
-                return nothing
-            chunks = self._on_device("chunks", self.chunks)
-            shape = len(chunks), len(nothing)
-            sums = chunks.new_empty(shape, dtype=torch.float64) if nothing else None
-            inputs = [x if torch.is_tensor(x) else _bits(x) for x in options]
-            launch = kernel(program, pointers, gated)[len(chunks),]
-            launch(addresses, chunks, sums, gate, *inputs)
-        if sums is None or out is None:
-            return [] if sums is None else unpack(sums.sum(0))
+        # A table stands in for a pointer that a kernel does not use.
+        addresses = self._on_device("addresses", self.addresses, recording)
+        gate = gate if gated else addresses
+        if count and self.counter is not None:
+            rows, width = self.addresses.shape
+            launch = count_kernel(self.layout[self.counter][1], gated)
+            launch(device, -(-rows // TILE), addresses, gate, rows, width, self.counter)
+        if not self.size:
+            return nothing
+        chunks, programs = self._on_device("chunks", self.chunks, recording), len(self.chunks)
+        sums = chunks.new_empty(programs, terms, dtype=torch.float64) if terms else chunks
+        inputs = [
+            x if isinstance(x, Tensor) else _INT64.unpack(_FLOAT64.pack(x))[0] for x in options
+        ]
+        kernel(program, pointers, gated)(device, programs, addresses, chunks, sums, gate, *inputs)
+        if not terms or out is None:
+            return unpack(sums.sum(0)) if terms else []
         # Checking the lengths would wait for the device.
-        lengths = self._on_device("lengths", self.chunk_counts)
+        lengths = self._on_device("lengths", self.chunk_counts, recording)
         by_row = torch.segment_reduce(sums, "sum", lengths=lengths, unsafe=True)
-        out[: len(nothing)].index_copy_(1, self._on_device("rows", self.filled_rows), by_row.T)
+        places = self._on_device("rows", self.filled_rows, recording)
+        out[:terms].index_copy_(1, places, by_row.T)
         return []
 
-    def _on_device(self, name: str, array: np.ndarray) -> Tensor:
-        recording = capturing(self.device)
+    def _on_device(self, name: str, array: np.ndarray, recording: bool) -> Tensor:
         if (table := self._uploaded.get(name)) is None:
             # From pinned memory the copy does not wait for the device.
             host = torch.from_numpy(array)
@@ -248,7 +245,3 @@ class TritonLane(RawLane):
         if recording:
             _in_graphs.append(table)
         return table
-
-
-def _bits(number: float) -> int:
-    return int(struct.unpack("q", struct.pack("d", number))[0])

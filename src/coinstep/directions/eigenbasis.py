@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .._base.matrices import slabs, widened
-from .._engine import TINY
+from .._engine import TINY, orthonormalize
 
 RIDGE = 1e-4
 """Added to the normalised covariance, so that directions with no gradient keep their vectors."""
@@ -124,7 +124,7 @@ class Eigenbasis:
         weight = for_each_matrix(weight, seen) if isinstance(weight, Tensor) else weight
         self.covariance.lerp_(seen, weight)
 
-    def refresh(self, tolerance: float | None, active: Tensor | None) -> Tensor:
+    def refresh(self, tolerance: float | None, active: Tensor | None, executor: str) -> Tensor:
         """One step of orthogonal iteration. Returns the blocks that carry variances over to it.
 
         With a `tolerance`, the basis also shrinks the lines whose gradients are over that many
@@ -140,7 +140,7 @@ class Eigenbasis:
             median = variance.masked_fill(~active, math.inf).sort().values.gather(1, middle)
             scales = (tolerance**2 * median / variance).clamp_(max=1).pow_(0.25).unsqueeze(2)
             covariance = _unit_trace(covariance * scales * scales.mT)
-        new = torch.linalg.qr(torch.baddbmm(old, covariance, old, beta=RIDGE)).Q
+        new = orthonormalize(torch.baddbmm(old, covariance, old, beta=RIDGE), executor)
         overlaps = torch.bmm(*((new.mT, old) if self.side == 1 else (old.mT, new))).square_()
         self.basis.copy_(new if scales is None else new * scales)
         return overlaps

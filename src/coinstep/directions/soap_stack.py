@@ -41,7 +41,7 @@ class SoapStack:
         age: int,
     ) -> None:
         self.settings, self.members, self.age = settings, members, age
-        param = bucket.params[members][0]
+        param, self.executor = bucket.params[members][0], bucket.executor
         self.count, self.moving = numbers["count"][members], numbers["moving"][members]
         self.shape, slots = matrices_of(param, bucket.group), settings.slots(bucket.group, param)
         del slots["update_mean_square"]
@@ -113,7 +113,7 @@ class SoapStack:
     def _refresh(self, carried: Tensor) -> None:
         """Renew the basis that is due, and carry these variances over to it."""
         assert self.due
-        overlaps = self.due.refresh(self.settings.column_tolerance, self.active)
+        overlaps = self.due.refresh(self.settings.column_tolerance, self.active, self.executor)
         self.due.multiply(overlaps, carried.clone(), carried)
 
     def _orthogonalize(self, x: Tensor, out: Tensor) -> None:

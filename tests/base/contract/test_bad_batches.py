@@ -44,7 +44,7 @@ def test_a_batch_that_is_not_finite_is_as_if_it_never_came(row, make, when, scal
         optimizer = make((model := network()).parameters())
         with warnings.catch_warnings(action="ignore"):
             fit(model, optimizer, int(skip), scale=scale)
-        fit(model, optimizer, 40, start=first)
+            fit(model, optimizer, 40, start=first)
         return fit(model, optimizer, 60, start=100, decay=True)
 
     # The skipped step has taken its turn in refreshing the bases. At the very start, any change
