@@ -204,7 +204,7 @@ class TritonLane(RawLane):
         gate, options = move(gate, device), [move(x, device) for x in numbers.values()]
         gated, pointers = isinstance(gate, Tensor), tuple(isinstance(x, Tensor) for x in options)
         terms = len(program.terms)
-        nothing: list[Scalar] = [0.0] * terms if out is None else []
+        nothing: list[Scalar] = [0.0] * terms
         if not gated and not gate:
             return nothing
         # A table stands in for a pointer that a kernel does not use.

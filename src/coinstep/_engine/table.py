@@ -114,7 +114,9 @@ class Table:
             program = lane.trace(rule, flags, numbers)
             self.wrote = bool(program.stores)
             sums = lane.run(program, self.columns, numbers, gate, count and self.wrote, out)
-            if sums and lane.device != self.device:
+            if out is not None:
+                continue
+            if lane.device != self.device:
                 sums = [move(part, self.device) for part in sums]
             totals = [a + b for a, b in zip(totals, sums, strict=True)] if totals else sums
         return totals
