@@ -1,7 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-TORCH := torch==2.13.0
+# This torch, TensorFlow and Keras's h5py have no build for Python 3.15, hence .python-version.
+# The demo also runs on 3.15, with the latest torch.
+TORCH := "torch==2.13.0; python_version < '3.15'"
 
 .PHONY: demo test test-stand-in lint bench bench-avx2 gpu
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -106,10 +106,7 @@ class PerTensorScalars:
         self._state.dissolve()
 
 
-T = TypeVar("T", bound=PerTensorScalars)
-
-
-def activate(
+def activate[T: PerTensorScalars](
     held: dict[Hashable, T], buckets: list[ParamBucket], build: Callable[[list[ParamBucket]], T]
 ) -> list[T]:
     """The numbers of this step's buckets. `held` keeps them for as long as they are current."""
