@@ -110,6 +110,15 @@ def test_a_parameter_listed_twice_is_stepped_twice(name, executor):
     assert_close(mine, theirs)
 
 
+def test_muon_takes_the_unclamped_rate_of_later_torches():
+    start = weights([(4, 36)])
+    usual, unclamped = (
+        descend(coinstep.Muon(copies(start), 0.1, 0, adjust_lr_fn=rule), 1)[0] - start[0]
+        for rule in (None, "spectral_unclamped")
+    )
+    assert_close(unclamped, usual / 3)
+
+
 def test_options_can_be_switched_on_in_mid_run(executor):
     mine = coinstep.SGD(weights(), lr=0.1, dampening=0.5, executor=executor)
     theirs = torch.optim.SGD(weights(), lr=0.1, dampening=0.5)

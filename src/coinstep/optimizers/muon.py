@@ -35,8 +35,10 @@ class Muon(Optimizer):
         B ← μB + (1 − μ)G       U ← orthogonalise(μB + (1 − μ)G, or B without `nesterov`)
         W ← (1 − lr·λ)W − lr·s·U
 
-    s is √max(1, m/n), or 0.2·√max(m, n) with ``adjust_lr_fn="match_rms_adamw"``, which lets
-    AdamW's rate carry over. A convolution is a matrix with a row per output channel. A tensor
+    s is √max(1, m/n). With ``adjust_lr_fn="spectral_unclamped"`` it is √(m/n), and with
+    ``"match_rms_adamw"`` 0.2·√max(m, n), which lets AdamW's rate carry over.
+
+    A convolution is a matrix with a row per output channel. A tensor
     ``[experts, rows, columns]`` with 16 or more rows and columns is a stack of matrices; a group's
     ``"stacked": True`` or ``False`` overrules that test. Vectors, and groups with
     ``"orthogonalize": False``, get AdamW with betas (μ, 0.99).
@@ -55,7 +57,7 @@ class Muon(Optimizer):
             "momentum": DECAY,
             "ns_coefficients": several(3, FINITE),
             "ns_steps": whole(0, 100),
-            "adjust_lr_fn": one_of(None, "original", "match_rms_adamw"),
+            "adjust_lr_fn": one_of(None, "original", "match_rms_adamw", "spectral_unclamped"),
         },
         like_torch=True,
         needs_matrices=True,
@@ -124,6 +126,8 @@ def _update_matrices(bucket: ParamBucket, shape: Matrices) -> None:
     buffer.apply(lambda stack: orthogonalize(stack.squeeze(0), *options))
     if group["adjust_lr_fn"] == "match_rms_adamw":
         stretch = 0.2 * math.sqrt(max(shape.rows, shape.columns))
+    elif group["adjust_lr_fn"] == "spectral_unclamped":
+        stretch = math.sqrt(shape.rows / shape.columns)
     else:
         stretch = math.sqrt(max(1, shape.rows / shape.columns))
     decay = group["weight_decay"]
