@@ -24,7 +24,8 @@ _SPELLINGS = {
     "literal": "{detail!r}",
     "option": "options[{detail}]",
     "number": "numbers[{detail}]",
-    "cast": "{0}.to(real) if torch.is_tensor({0}) else float({0})",
+    # Only the elements read a cast, so the prologue leaves them all to its last line.
+    "cast": "{0} if torch.is_tensor({0}) else float({0})",
     "div": "divide({0}, {1})",
     "pow": "{0} ** {1}",
     "abs": "abs({0})",
@@ -82,7 +83,9 @@ def temporaries(program: Program) -> int:
 @cache
 def prologue(program: Program) -> Callable[..., list[Scalar]]:
     """From the options and each row's numbers, the uniform values that the elements need."""
-    results = f"return [{', '.join(map(program.name, _inputs(program)))}]"
+    inputs = _inputs(program)
+    casts = [place for place, value in enumerate(inputs) if value.op == "cast"]
+    results = f"return cast([{', '.join(map(program.name, inputs))}], {casts}, real)"
     lines = [*program.lines(_SPELLINGS, uniform=True), results]
     return _define(program, "options, numbers", lines)
 
@@ -154,7 +157,7 @@ def _define(program: Program, arguments: str, lines: list[str]) -> Callable[...,
     names: dict[str, Any] = {"torch": torch, "ops": TensorOps, "real": program.dtype}
     names |= {"math": math, "inf": math.inf, "join": join, "positions": _positions, "each": _each}
     names |= {"divide": _divide, "store": _store, "wrap": _wrap, "choose": _choose}
-    names |= {"widen": _widen}
+    names |= {"widen": _widen, "cast": _cast}
     names |= {f"foreach_{op}": foreach(op) for name in FOREACH for op in (name, f"{name}_")}
     exec("\n    ".join([f"def run({arguments}):", *lines]), names)
     return names["run"]
@@ -206,6 +209,16 @@ def _store(stride: int, *pairs: tuple[list[Tensor], list[Tensor]]) -> None:
             sources += results[::stride]
     if targets:
         _copy(targets, sources)
+
+
+def _cast(numbers: list[Scalar], places: list[int], dtype: torch.dtype) -> list[Scalar]:
+    """Convert the tensors at these `places`, in one call."""
+    places = [n for n in places if torch.is_tensor(numbers[n]) and numbers[n].dtype != dtype]
+    if sources := [numbers[n] for n in places]:
+        for n in places:
+            numbers[n] = torch.empty_like(numbers[n], dtype=dtype)
+        _copy([numbers[n] for n in places], sources)
+    return numbers
 
 
 def _widen(pieces: list[Tensor], dtype: torch.dtype) -> Tensor:
