@@ -30,9 +30,14 @@ AWKWARD_JOB = """
     torch.set_default_dtype(torch.float64)
     settings.WIDTH = 5
     x = torch.randn(60, 3)
-    data = torch.utils.data.TensorDataset(x, x.sum(1, keepdim=True))
+
+    class Rows(torch.utils.data.TensorDataset):
+        pass
+
+    data = Rows(x, x.sum(1, keepdim=True))
     loader = torch.utils.data.DataLoader(data, 10, shuffle=True, num_workers=1)
-    task = Task(settings.model, loader, torch.nn.MSELoss(), validation=data, steps=10)
+    stream = torch.utils.data.DataLoader(data, sampler=range(60), batch_size=60, num_workers=1)
+    task = Task(settings.model, loader, torch.nn.MSELoss(), validation=stream, steps=10)
 """
 SETTINGS = """
     from torch import nn

@@ -117,6 +117,7 @@ class Stream:
         vars(loader).update(_iterator=None, num_workers=_workers(loader))
         shared = {id(part): part for part in (loader.dataset, loader.collate_fn)}
         loader = copy.deepcopy(loader, shared)
+        loader.multiprocessing_context = _context(loader)
         for owner in (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None)):
             generator = getattr(owner, "generator", None)
             if isinstance(generator, torch.Generator):
@@ -201,6 +202,13 @@ def _workers(loader: DataLoader) -> int:
     return 0 if multiprocessing.current_process().daemon else loader.num_workers
 
 
+def _context(loader: DataLoader) -> Any:
+    """How its workers start. Under Linux's default, a fork server, each would import torch and the
+    user's script again, and could not unpickle the classes of a job that was sent to us."""
+    usual = "fork" if multiprocessing.get_start_method() == "forkserver" else None
+    return (loader.multiprocessing_context or usual) if _workers(loader) else None
+
+
 def _rows(name: str, indices: Any) -> Tensor:
     if len(indices) == 0:
         raise LabError(f"{name} has no examples")
@@ -240,7 +248,7 @@ class _Load:
                 num_workers=workers,
                 pin_memory=like.pin_memory,
                 worker_init_fn=like.worker_init_fn,
-                multiprocessing_context=like.multiprocessing_context if workers else None,
+                multiprocessing_context=_context(like),
                 prefetch_factor=like.prefetch_factor if workers else None,
             )
         )
