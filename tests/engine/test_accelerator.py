@@ -222,6 +222,7 @@ def test_no_step_reads_from_the_device(row, dtype):
     assert all(param._version > 0 for param in params)
 
 
+QUICKLY = {"DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"}
 COMPILE = """
     import json, re, torch, triton
     from triton.backends.compiler import GPUTarget
@@ -266,7 +267,7 @@ COMPILE = """
 
 @off_gpu
 def test_every_kernel_compiles_for_sm_90_with_vector_loads_and_exact_arithmetic():
-    kernels = json.loads(finish(python(COMPILE, TRITON_INTERPRET="0"))[0])
+    kernels = json.loads(finish(python(COMPILE, TRITON_INTERPRET="0", **QUICKLY))[0])
     assert {label.split()[0] for label, *_ in kernels} >= {row.name for row in FREE} | {"AdamW"}
     for label, (loads, stores), (read, written), approximate in kernels:
         assert loads >= read, label
