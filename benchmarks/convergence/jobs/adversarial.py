@@ -43,7 +43,7 @@ _GAN = {
     "recipes": (EXACT[0], {"beta1": 0.5, "beta2": 0.999, "weight_decay": 0.0}),
     "rate": 3e-3,
     # A game is chaotic: runs differ by a factor of two or more from seed to seed.
-    "seeds": tuple(range(8)),
+    "seeds": tuple(range(32)),
 }
 
 
