@@ -133,7 +133,7 @@ ABLATIONS = {
     ),
     "a variance for each weight": (
         variant(matrices=Soap(factored_from=0)),
-        *("rare_positives", "gan_ring", "unscaled"),
+        *("unscaled", "loans", "feature_grids"),
     ),
     "shorter steps for large inputs": (
         variant(matrices=Soap(column_tolerance=None)),

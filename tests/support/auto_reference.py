@@ -82,7 +82,7 @@ class Soap:
         self.bases = [np.eye(rows), np.eye(columns)]
         self.factors = [np.zeros((rows, rows)), np.zeros((columns, columns))]
         self.variances = [np.ones(rows), np.ones(columns)]
-        factored = size >= (2**13 if all(self.blocks) else 2**16)
+        factored = size >= (2**10 if all(self.blocks) else 2**16)
         self.squares = None if factored else np.zeros((rows, columns))
         self.t = 0
 

@@ -63,7 +63,8 @@ class Soap(Direction):
         ns_rows: a matrix whose sides are both longer is cut into strips of at most this many rows,
             which are orthogonalised apart.
         ns_longest: a table whose longer side is past this length takes none.
-        factored_from: from this many weights, V is kept as a row's factor times a column's.
+        factored_from: from this many weights, V is kept as a row's factor times a column's. That
+            whitens less, because of `line_floor`, which a GAN's hidden layers need.
         tables_factored_from: the same for a matrix with a side that is not rotated.
         refreshes: after n samples, each basis has been refreshed about this many times √n.
         column_tolerance: a column whose gradients are over this many times the median column's
@@ -86,7 +87,7 @@ class Soap(Direction):
     ns_from: tuple[int, ...] = (64, 128)
     ns_rows: int = 128
     ns_longest: int = 16384
-    factored_from: int = 1 << 13
+    factored_from: int = 1 << 10
     tables_factored_from: int = 1 << 16
     refreshes: float = 2.0
     column_tolerance: float | None = 2.0
