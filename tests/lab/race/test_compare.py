@@ -179,7 +179,7 @@ def test_a_spoilt_file_is_named_and_left_as_it_is(file, spoil, words, race, make
     ("changes", "words"),
     [
         ({"model": lambda: [nn.Linear(3, 1)]}, "must return a torch.nn.Module, not list"),
-        ({"model": lambda: nn.Linear(4, 1)}, "first batch: RuntimeError: .*mat1 and mat2"),
+        ({"model": lambda: nn.Linear(4, 1)}, "first batch: RuntimeError: (addmm: )?mat1 and mat2"),
         ({"model": lambda: nn.Linear(3, 1).requires_grad_(False)}, "nothing can be trained"),
         ({"model": lambda: 1 / 0}, r"can't be built: ZeroDivisionError.*test_compare.py, line"),
         ({"loss": nn.MSELoss(reduction="none")}, r"one number, not shape \(12, 1\)"),
