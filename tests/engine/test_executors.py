@@ -107,11 +107,13 @@ FORMULAS = [
     lambda ops, a, b, c, s: ops.where(s > 0, a, b),
     lambda ops, a, b, c, s: ops.where(s > 1, a, s) + 0 * a,
     lambda ops, a, b, c, s: ops.where(a > 9, b, c),
+    lambda ops, a, b, c, s: ops.where((a > 0) & (b <= s) | (c >= 1), -a, ops.exp(-ops.abs(b))),
+    lambda ops, a, b, c, s: a * (b * c > 0),
 ]
 names = st.sampled_from("abc")
 
 
-EXAMPLES = {FUSED: 10, "triton": 10, "torch": 300}
+EXAMPLES = {FUSED: 30, "triton": 10, "torch": 300}
 
 
 @pytest.mark.parametrize("executor", EXAMPLES)

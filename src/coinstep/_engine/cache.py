@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from platformdirs import user_cache_path
 
@@ -31,15 +32,18 @@ def _collector_paused() -> Iterator[None]:
 
 
 @_collector_paused()
-def load(source: str) -> ModuleType:
-    """Run `source` as a module named by its content. It sees `CACHED`: whether it is on disk."""
+def load(source: str, **names: Any) -> ModuleType:
+    """Run `source` as a module named by its content.
+
+    It sees `CACHED`, whether it is on disk, and the `names`, which the source must determine.
+    """
     name = "coinstep_kernel_" + hashlib.sha256(source.encode()).hexdigest()[:24]
     root = Path(os.environ.get("COINSTEP_CACHE_DIR") or user_cache_path("coinstep"))
     try:
         path = _write(root, name, source)
         if _discard_damaged(path.parent):
             _warn_once(f"its kernel cache {root} was damaged, and is being rebuilt")
-        module = _run(name, source, str(path), cached=True)
+        module = _run(name, source, str(path), CACHED=True, **names)
         for compiled in _compiled(path.parent):
             _seal(path.parent, compiled).touch()
     except (OSError, RuntimeError) as error:
@@ -47,7 +51,7 @@ def load(source: str) -> ModuleType:
         _warn_once(f"its kernel cache {root} is unusable ({getattr(error, 'strerror', error)})")
         label = f"<{name}>"
         linecache.cache[label] = (len(source), None, source.splitlines(keepends=True), label)
-        return _run(name, source, label, cached=False)
+        return _run(name, source, label, CACHED=False, **names)
     return module
 
 
@@ -88,9 +92,9 @@ def _discard_damaged(folder: Path) -> bool:
     return finished and bool(unsealed)
 
 
-def _run(name: str, source: str, filename: str, *, cached: bool) -> ModuleType:
+def _run(name: str, source: str, filename: str, **names: Any) -> ModuleType:
     module = sys.modules[name] = ModuleType(name)
-    module.__dict__.update(__file__=filename, CACHED=cached)
+    module.__dict__.update(names, __file__=filename)
     exec(compile(source, filename, "exec"), module.__dict__)
     return module
 

@@ -1,4 +1,4 @@
-"""The Numba executor: prints a program as a vectorised loop, and shares it among threads."""
+"""The Numba executor: compiles a program's loop, and shares it among threads."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import platform
 import threading
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,11 @@ import torch
 from numba.core.codegen import get_host_cpu_features
 from torch import Tensor
 
-from . import intrinsics
+from . import cpu_code, intrinsics
 from .cache import load
 from .lane import CHUNK, Columns, RawLane, Vectors
 from .scalars import Scalar
-from .trace import Layout, Program, dtype_name, fill
-from .values import INFIX
+from .trace import Layout, Program, fill
 
 if numba.config.DISABLE_JIT:
     raise ImportError("NUMBA_DISABLE_JIT is set")
@@ -33,142 +32,71 @@ if _FEATURES is None:
     _FEATURES = get_host_cpu_features()
 HAS_FLOAT16 = {"+f16c", "+avx"} <= set(_FEATURES.split(","))
 HAS_FLOAT16 |= platform.machine().lower() in ("arm64", "aarch64")
-BLOCK, AHEAD = 128, 3072
-"""Elements between one round of prefetching and the next, and how many bytes ahead it reaches."""
 ELEMENTS_PER_THREAD = 32768
 """With less work than this, waking a thread costs more than it saves."""
 
-# Numba's cache does not notice a change in another file, so the header spells out all that the
+# Numba's cache does not notice a change in another file, so the source spells out all that the
 # machine code depends on.
-_ORIGIN = Path(intrinsics.__file__).read_bytes() + f"{numba.config.CPU_NAME} {_FEATURES}".encode()
+_ORIGIN = [Path(module.__file__ or "").read_text("utf-8") for module in (cpu_code, intrinsics)]
+_ORIGIN += [numba.__version__, numba.config.CPU_NAME, _FEATURES, str(CHUNK)]
 _HEADER = f"""\
-# numba {numba.__version__}, {hashlib.sha256(_ORIGIN).hexdigest()}
-from math import inf
-from numba import boolean, cfunc, float32, float64, int32, int64, njit, prange, void
-from {intrinsics.__name__} import *
+# {hashlib.sha256(repr(_ORIGIN).encode()).hexdigest()}
+from numba import boolean, cfunc, float32, float64, int64, njit, prange, void
+from {intrinsics.__name__} import call_kernel, pointer
 """
 
 _KERNEL = """
-{setup}
+{program}
 
-@cfunc(void(*[int64] * 6), cache=CACHED, error_model="numpy")
+@cfunc(void(*[int64] * 6), cache=CACHED)
 def kernel(addresses, chunks, numbers, sums, first, last):
-    mode = flush_subnormals()
-    for chunk in range(first, last):
-        row = load_int64(chunks, 3 * chunk)
-        start = load_int64(chunks, 3 * chunk + 1)
-        end = start + load_int64(chunks, 3 * chunk + 2)
-        if not load_int64(addresses, (row + 1) * WIDTH - 1):
-            for term in range(TERMS):
-                store_float64(sums, chunk * TERMS + term, 0.0)
-            continue
-        {before}
-        for block in range(start, end, BLOCK):
-            {ahead}
-            for i in range(block, min(block + BLOCK, end)):
-                {body}
-        {after}
-    restore_mode(mode)
+    run((addresses, chunks, numbers, sums, first, last))
 """
 
 # One driver serves all kernels, since a parallel loop is what takes Numba long to compile.
+# It writes only through calls: in a parallel function, Numba drops a store to a pointer as dead.
 _DRIVER = """
-@njit(inline="always")
-def work(addresses, width, chunks, chunk):
-    active = load_int64(addresses, (load_int64(chunks, 3 * chunk) + 1) * width - 1)
-    return active * load_int64(chunks, 3 * chunk + 2)
+@njit
+def share(addresses, chunks, length, width, thread, threads):
+    cells, lines = pointer(addresses, int64), pointer(chunks, int64)
+    first, last, done, size = 0, 0, 0, 1
+    for chunk in range(length):
+        size += cells[(lines[3 * chunk] + 1) * width - 1] * lines[3 * chunk + 2]
+    for chunk in range(length):
+        first += done * threads < thread * size
+        last += done * threads < (thread + 1) * size
+        done += cells[(lines[3 * chunk] + 1) * width - 1] * lines[3 * chunk + 2]
+    return first, last
+
+@njit
+def add_up(sums, terms, totals, length):
+    for term in range(terms):
+        total = 0.0
+        for chunk in range(length):
+            total += pointer(sums, float64)[chunk * terms + term]
+        pointer(totals, float64)[term] = total
 
 @njit(void(*[int64] * 10), cache=CACHED, nogil=True, parallel=True)
 def drive(kernel, addresses, chunks, numbers, sums, terms, totals, length, width, threads):
     if threads == 1:
-        call_kernel(kernel, (addresses, chunks, numbers, sums, int64(0), length))
+        call_kernel((kernel, addresses, chunks, numbers, sums, int64(0), length))
     else:
         for thread in prange(threads):
-            first, last, done, size = int64(0), int64(0), int64(0), int64(1)
-            for chunk in range(length):
-                size += work(addresses, width, chunks, chunk)
-            for chunk in range(length):
-                first += done * threads < int64(thread) * size
-                last += done * threads < (int64(thread) + 1) * size
-                done += work(addresses, width, chunks, chunk)
-            call_kernel(kernel, (addresses, chunks, numbers, sums, first, last))
-    for term in range(terms):
-        total = 0.0
-        for chunk in range(length):
-            total += load_float64(sums, chunk * terms + term)
-        store_float64(totals, term, total)
+            first, last = share(addresses, chunks, length, width, int64(thread), threads)
+            call_kernel((kernel, addresses, chunks, numbers, sums, first, last))
+    add_up(sums, terms, totals, length)
 
 @njit(void(int64, int64, int64, int64, boolean), cache=CACHED)
 def count(addresses, rows, width, column, wide):
+    cells = pointer(addresses, int64)
     for row in range(rows):
-        counter = load_int64(addresses, row * width + column)
-        if not load_int64(addresses, (row + 1) * width - 1):
+        if not cells[(row + 1) * width - 1]:
             continue
         if wide:
-            store_float64(counter, 0, load_float64(counter, 0) + 1)
+            pointer(cells[row * width + column], float64)[0] += 1
         else:
-            store_float32(counter, 0, load_float32(counter, 0) + float32(1))
+            pointer(cells[row * width + column], float32)[0] += float32(1)
 """
-
-
-def source(program: Program) -> str:
-    real, layout = dtype_name(program.dtype), program.layout
-    spellings = {
-        **INFIX,
-        **{f"{op}:bits": f"int32({text})" for op, text in INFIX.items()},
-        "add:bits": "add32({0}, {1})",
-        "mul:bits": "multiply32({0}, {1})",
-        "literal": "{detail!r}",
-        "literal:bits": "int32({detail})",
-        "option": "load_float64(numbers, {detail})",
-        "number": "float64(load{detail}(column{detail}, 0))",
-        "load": real + "(load{detail}(column{detail}, i))",
-        "index": "int32(i)",
-        "cast": real + "({0})",
-        "pow": "{0} ** {1}",
-        "abs": "fabs({0})",
-        "sqrt": "sqrt({0})",
-        "exp": "exp({0})",
-        "floor": "floor({0})",
-        "maximum": "select({0}, {1}, {0} > {1})",
-        "minimum": "select({0}, {1}, {0} < {1})",
-        "where": "select({1}, {2}, {0})",
-        # Starting from the nearer end makes both ends exact.
-        "lerp": "select({0}, {1}, {2} < 0.5) + select({2}, {2} - float32(1), {2} < 0.5)"
-        " * ({1} - {0})",
-        "to_bits": "to_bits(float32({0}))",
-        "from_bits": real + "(from_bits({0}))",
-        "to_integer": "int32(int64({0}))",
-        "from_integer": real + "({0})",
-    }
-    terms = list(enumerate(map(program.name, program.terms)))
-    before = [
-        *(f"column{c} = load_int64(addresses, row * WIDTH + {c})" for c in range(len(layout))),
-        *program.lines(spellings, uniform=True),
-        *(f"sum{t} = {real}(0)" for t, _ in terms),
-    ]
-    body = [*program.lines(spellings, uniform=False)]
-    for column, value in program.stores.items():
-        dtype = layout[column][1]
-        held = "float64" if dtype == torch.float64 else "float32"
-        body.append(f"store{column}(column{column}, i, {held}({program.name(value)}))")
-    body += [f"sum{t} = accumulate(sum{t}, {term})" for t, term in terms]
-    after = [f"store_float64(sums, chunk * {len(terms)} + {t}, float64(sum{t}))" for t, _ in terms]
-
-    # Rounding several columns fills the CPU's window with arithmetic, which hides the next loads
-    # from it. Elsewhere the hardware's own prefetching does better alone.
-    rounds = sum(layout[column][1].itemsize == 2 for column in program.stores) > 1
-    sizes = {v.detail: layout[v.detail][1].itemsize for v in program.values if v.op == "load"}
-    ahead = [
-        f"prefetch(column{column} + block * {size} + {AHEAD + line})"
-        for column, size in (sizes.items() if rounds else ())
-        for line in range(0, BLOCK * size, 64)
-    ]
-    setup = [f"BLOCK, WIDTH, TERMS = {BLOCK if rounds else CHUNK, len(layout) + 1, len(terms)}"]
-    for c, (_, dtype) in enumerate(layout):
-        setup.append(f"load{c}, store{c} = accessors({dtype_name(dtype)!r}, {c})")
-    blocks = {"setup": setup, "before": before, "ahead": ahead, "after": after}
-    return _HEADER + fill(_KERNEL, body=body or ["pass"], **blocks)
 
 
 class _Threads(threading.local):
@@ -184,7 +112,9 @@ _owner = os.getpid()
 
 @cache
 def _kernel(program: Program) -> Any:
-    return load(source(program)).kernel
+    listing = (f"# {line}" for line in program.listing())
+    run = intrinsics.procedure(partial(cpu_code.emit_kernel, program))
+    return load(_HEADER + fill(_KERNEL, program=listing), run=run).kernel
 
 
 @cache

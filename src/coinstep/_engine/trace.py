@@ -52,6 +52,14 @@ class Program:
                 text = spelling.format(*map(self.name, value.args), detail=value.detail)
                 yield f"{self.name(value)} = {text}"
 
+    def listing(self) -> Iterator[str]:
+        """All that it does, as text. Programs with equal listings can share a kernel."""
+        yield f"{self.dtype} over {[dtype for _, dtype in self.layout]}"
+        for v in self.values:
+            yield f"{self.name(v)} = {v.op, v.kind, v.detail, *map(self.name, v.args)}"
+        yield f"stores { {column: self.name(value) for column, value in self.stores.items()} }"
+        yield f"sums {list(map(self.name, self.terms))}"
+
 
 @cache
 def trace(

@@ -100,4 +100,4 @@ INFIX = {
         strict=True,
     )
 } | {"neg": "-{0}", "isnan": "{0} != {0}", "nonzero": "{0} != 0"}
-"""The spellings that Numba and Triton share."""
+"""The spellings that torch and Triton share."""
