@@ -14,14 +14,16 @@ Buffers = Mapping[str, Sequence[Tensor]]
 """Columns, each shaped like the bucket's weights."""
 
 
+def clipped_gradient(ops: Any, x: Any) -> Any:
+    """In the tensor's own unit, and 0 if the tensor sits this step out."""
+    return ops.where(x.moving > 0, x.gain * x.grad, 0.0)
+
+
 class Preconditioner(Protocol):
     """A direction's work on whole tensors, for one bucket."""
 
-    def needs_gradient(self) -> bool:
-        """Whether the coming step reads the gradient, as well as the momentum."""
-
-    def buffers(self) -> Buffers:
-        """Room for the momentum, as `update`, and for the gradient, if needed, as `signal`."""
+    def prepare(self) -> tuple[Buffers, bool]:
+        """Room for the momentum, as `update`, and whether to put the gradient in `signal`."""
 
     def precondition(self) -> None:
         """Turn `update` into the direction, in place. It may set each tensor's number `scale`."""

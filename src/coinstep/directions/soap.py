@@ -32,12 +32,15 @@ from .._base.options import (
 )
 from .._base.sharding import is_sharded
 from .._base.state import StackedState, number_slot
-from .._engine import TINY, Table
+from .._engine import Table
 from .adam import normalize
-from .direction import Buffers, Direction, Preconditioner
+from .direction import Buffers, Direction, Preconditioner, clipped_gradient
 from .eigenbasis import block_shape
 from .newton_schulz import STEEP
 from .soap_stack import NAMES, SIDES, ElementwiseStack, FactoredStack, SoapStack
+
+LEAST_NORM = 1e-12
+"""Keeps the mean square of an update of zeros above 0, in float32 too."""
 
 
 @dataclass(frozen=True)
@@ -179,11 +182,16 @@ def normalize_rotated(ops: Any, x: Any, *, beta2: Any, memory: Any, floor: Any) 
     x.update = normalize(ops, x, x.signal, x.update, beta2, memory, floor * x.grad_mean_square)
 
 
+def copy_gradient(ops: Any, x: Any) -> None:
+    x.update = clipped_gradient(ops, x)
+
+
 def rescale(ops: Any, x: Any, *, rms: Any, burst: Any) -> None:
+    norm = x.norm + LEAST_NORM
     # The long memory leaves a rare large gradient its weight.
-    latest, newest = x.norm * x.norm / x.size, newest_weight(ops, x.count, 2)
+    latest, newest = norm * norm / x.size, newest_weight(ops, x.count, 2)
     x.update_mean_square = ops.lerp(x.update_mean_square, latest, x.moving * newest)
-    x.scale = rms / ops.sqrt(ops.maximum(x.update_mean_square, latest / (burst * burst)) + TINY)
+    x.scale = rms / ops.sqrt(ops.maximum(x.update_mean_square, latest / (burst * burst)))
 
 
 class _Rotated:
@@ -208,15 +216,27 @@ class _Rotated:
         self._sizes = Table({name: [vector] for name, vector in vectors.items()}, bucket.executor)
         self._elementwise: list[Table] = []
 
-    def needs_gradient(self) -> bool:
-        return any(stack.needs_gradient() for stack in self.stacks)
+    def prepare(self) -> tuple[Buffers, bool]:
+        wanted = any(stack.needs_gradient() for stack in self.stacks)
+        # A huge matrix's gradient and momentum take turns in one buffer.
+        self._in_turns = wanted and all(stack.slab for stack in self.stacks)
+        signal = wanted and not self._in_turns
+        buffers = self._kept or self._allocate(signal)
+        if self._in_turns:
+            self.bucket.run(copy_gradient, extra=buffers, per_tensor=self.numbers)
+            self._gather(begin=True)
+        return buffers, signal
 
-    def buffers(self) -> Buffers:
-        if self._kept is not None:
-            return self._kept
+    def _gather(self, *, begin: bool) -> None:
+        for stack in self.stacks:
+            stack.buffers.gather()
+            if begin:
+                stack.begin(self.bucket.some_may_sit_out)
+
+    def _allocate(self, signal: bool) -> Buffers:
         # Small matrices keep their buffers, since allocating would take longer than the products.
         keep = not is_large(self.bucket.params[0])
-        names = NAMES if keep or self.needs_gradient() else NAMES[:1]
+        names = NAMES if keep or signal else NAMES[:1]
         for stack in self.stacks:
             stack.allocate(self.bucket, len(names))
         buffers = {
@@ -238,8 +258,7 @@ class _Rotated:
 
     def _precondition(self) -> None:
         settings = self.settings
-        for stack in self.stacks:
-            stack.begin(self.bucket.some_may_sit_out)
+        self._gather(begin=not self._in_turns)
         options = {"beta2": settings.beta2, "memory": settings.memory, "floor": settings.floor}
         for table in self._elementwise:
             table.run(normalize_rotated, options)

@@ -89,7 +89,7 @@ class SoapStack:
 
     def _rotate_gradient(self, some_idle: bool) -> Tensor:
         """Returns PᵀGQ. If this step is sampled, one side observes the gradient on the way."""
-        signal, sampled = self.buffers.matrices[1], self.settings.is_sampled(self.age)
+        signal, sampled = self.buffers.matrices[-1], self.settings.is_sampled(self.age)
         # Each pair of samples serves both sides. The Thue–Morse order has no period, so it can't
         # fall in with losses that take turns.
         before = self.settings.samples(self.age)
@@ -136,7 +136,6 @@ class ElementwiseStack(SoapStack):
         return {"update": update, "signal": signal, "mean_square": self.held["rotated_mean_square"]}
 
     def begin(self, some_idle: bool) -> None:
-        self.buffers.gather()
         self._rotate_gradient(some_idle)
         self.age += 1
         update, signal = self.buffers.matrices
@@ -176,7 +175,6 @@ class FactoredStack(SoapStack):
         return len(self.bases) < 2 or self.settings.is_sampled(self.age)
 
     def begin(self, some_idle: bool) -> None:
-        self.buffers.gather()
         if self.needs_gradient():
             self._roots = None
             self._measure_variances(self._rotate_gradient(some_idle))

@@ -16,6 +16,7 @@ from .._base.options import AT_LEAST_ONE, DECAY, POSITIVE, Range, check_fields
 from .._base.shared import commit
 from .._engine import TINY, Rule
 from ..directions import Adam, Direction, Momentum, Soap
+from ..directions.direction import clipped_gradient
 from ..schedules import LinearDecay
 from ..step_sizes import Bettor, FirstGuess, LearnedDecay, StepSizeRule
 
@@ -229,7 +230,7 @@ def choose_rates(config: AutoConfig) -> Rule:
 
 def _update_of(ops: Any, x: Any, direction: Direction) -> tuple[Any, Any]:
     """The clipped gradient, and the direction's elementwise work on Nesterov's momentum."""
-    grad = ops.where(x.moving > 0, x.gain * x.grad, 0.0)
+    grad = clipped_gradient(ops, x)
     x.momentum = ops.lerp(x.momentum, grad, x.newest)
     return grad, direction.transform(ops, x, grad, ops.lerp(x.momentum, grad, x.nesterov))
 

@@ -87,10 +87,10 @@ class AutoStep(PerTensorScalars):
             fill_buffers, preconditioner, descend = self._passes[bucket]
             buffers, numbers = NO_BUFFERS, self.parts[bucket]
             if preconditioner:
-                buffers, signal = preconditioner.buffers(), preconditioner.needs_gradient()
                 # The newest gradient's share of the momentum is over ten times its rounding error,
                 # so rounding to nearest can't stall it.
                 bucket.seed = None
+                buffers, signal = preconditioner.prepare()
                 bucket.run(fill_buffers, extra=buffers, per_tensor=numbers, signal=signal)
                 preconditioner.precondition()
             # The host knows this count, so the rounding noise is cheaper to make from it.
