@@ -47,9 +47,9 @@ _GAN = {
 }
 
 
-@job("GAN", **_GAN)
+@job("GAN", **_GAN | {"seeds": tuple(range(32, 64))})
 def gan_ring() -> Loop:
-    """Eight Gaussians on a ring."""
+    """Eight Gaussians on a ring. The lower seeds chose a constant, and would flatter Auto."""
     angle = torch.randint(8, (20_000, 1), generator=(random := generator())) * math.pi / 4
     centres = 2 * torch.cat([angle.cos(), angle.sin()], 1)
     real = centres + 0.1 * torch.randn(centres.shape, generator=random)
