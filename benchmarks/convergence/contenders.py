@@ -121,6 +121,7 @@ def variant(**parts) -> Contender:
 
 _GUESS = FirstGuess()
 _TENTH = {name: getattr(_GUESS, name) / 10 for name in ("share", "vector", "loose")}
+FOR_LOW_STARTS = "Kesten's clock, both from a start 10 times too low"
 ABLATIONS = {
     "whitening": (variant(matrices=Adam()), "autoencoder", "poisson"),
     "Newton–Schulz steps": (
@@ -153,7 +154,10 @@ ABLATIONS = {
         *("gan_digits", "gan_ring", "ppo_cart_pole", "sac_pendulum"),
     ),
     "betting": (variant(step_size=Bettor(stake=0)), "siren", "ratings", "logistic"),
-    "Kesten's clock": (variant(step_size=Bettor(kesten=False)), "huge_batch", "new_labels"),
+    FOR_LOW_STARTS: (
+        variant(step_size=Bettor(kesten=False), first_guess=FirstGuess(**_TENTH)),
+        *("splats", "feature_grids", "ratings"),
+    ),
     "losing while gradients zigzag": (
         variant(step_size=Bettor(zigzag=0)),
         *("unscaled", "burgers", "siren"),
@@ -182,7 +186,7 @@ ABLATIONS = {
     "the decay": (variant(curve=LinearDecay(share=1e-9)), "poisson", "lstm"),
     "the warm-up": (
         variant(curve=LinearDecay(warmup_steps=1)),
-        *("clothes_unfrozen", "loans", "new_labels"),
+        *("clothes_unfrozen", "loans", "new_labels", "huge_batch"),
     ),
 }
 """For each part: Auto without it, and the design jobs that it is there for."""

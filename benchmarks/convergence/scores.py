@@ -5,7 +5,15 @@ A score that does not apply to a job is None.
 
 from functools import partial
 
-from contenders import ABLATIONS, DEFAULT_ADAM, HOSTED, LOW_START, OPEN_ENDED, RIVALS
+from contenders import (
+    ABLATIONS,
+    DEFAULT_ADAM,
+    FOR_LOW_STARTS,
+    HOSTED,
+    LOW_START,
+    OPEN_ENDED,
+    RIVALS,
+)
 from runs import JOBS, Results
 
 FIRST = [0]
@@ -87,7 +95,8 @@ def ablation(results: Results, job: str, part: str) -> float | None:
     if job not in ABLATIONS[part]:
         return None
     seeds = None if _is_cheap(job) else FIRST
-    return results.loss(job, f"without {part}", seeds) / results.loss(job, "Auto", seeds)
+    whole = LOW_START if part == FOR_LOW_STARTS else "Auto"
+    return results.loss(job, f"without {part}", seeds) / results.loss(job, whole, seeds)
 
 
 def compact(results: Results, job: str, by: str) -> float | None:

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -80,10 +81,14 @@ def network(dtype=torch.float32):
         return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4)).to(DEVICE, dtype)
 
 
-def loss_of(model, step):
-    dtype = next(model.parameters()).dtype
+@cache
+def batch(step):
     x = noise((32, 8), step)
-    y = (x @ noise((8, 4), 999) / 3).tanh()
+    return x, (x @ noise((8, 4), 999) / 3).tanh()
+
+
+def loss_of(model, step):
+    (x, y), dtype = batch(step), next(model.parameters()).dtype
     return (model(x.to(dtype)).float() - y).square().mean()
 
 

@@ -1,18 +1,36 @@
 import math
 import statistics
 import warnings
-from functools import partial
+from functools import cache, partial
 
 import prodigyopt
 import pytest
 import torch
-from problem import DEVICE, assert_equal, copies, fit, loss_of, lower_rate, network, noise, weights
+from problem import (
+    DEVICE,
+    assert_equal,
+    batch,
+    copies,
+    fit,
+    loss_of,
+    lower_rate,
+    network,
+    noise,
+    weights,
+)
 from table import FREE_CONTRACT, over
 from torch import nn
 
 import coinstep
 
 SPIKES = pytest.mark.filterwarnings("ignore:.*limited the influence")
+ADAM = partial(torch.optim.Adam, lr=1e-2)
+
+
+@cache
+def once(job, *args):
+    """A peer's result, which is the same for every row."""
+    return job(*args)
 
 
 @pytest.fixture(autouse=True)
@@ -105,8 +123,8 @@ def two_tasks(optimizer_of, loss_weights):
     """The loss of the task with the larger weight, over its loss before training."""
 
     def error(model, step, task):
-        x = noise((32, 8), step)
-        return (model(x) - (x @ noise((8, 4), 999) / 3).tanh()).chunk(2, 1)[task].square().mean()
+        x, y = batch(step)
+        return (model(x) - y).chunk(2, 1)[task].square().mean()
 
     optimizer = optimizer_of((model := network()).parameters())
     for step in range(300):
@@ -123,15 +141,15 @@ def two_tasks(optimizer_of, loss_weights):
 @SPIKES
 @pytest.mark.parametrize("loss_weights", [(1e3, 1), (1, 1e3), (1e6, 1), (1, 1e6)], ids=str)
 def test_two_losses_in_turn_are_learned_from(row, loss_weights):
-    adam = two_tasks(lambda params: torch.optim.Adam(params, 1e-2), loss_weights)
+    adam = once(two_tasks, ADAM, loss_weights)
     assert two_tasks(row, loss_weights) < (0.15 if row.name == "KT" else 3 * adam)
 
 
 @over(FREE_CONTRACT)
 @SPIKES
 def test_a_rare_class_with_a_large_weight_is_learned_from(row):
-    peer = prodigyopt.Prodigy if row.name == "Prodigy" else partial(torch.optim.Adam, lr=1e-2)
-    assert area_under_the_curve(row) > area_under_the_curve(peer) - 0.04
+    peer = prodigyopt.Prodigy if row.name == "Prodigy" else ADAM
+    assert area_under_the_curve(row) > once(area_under_the_curve, peer) - 0.04
 
 
 def area_under_the_curve(optimizer_of):
