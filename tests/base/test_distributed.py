@@ -53,6 +53,7 @@ def two(folder):
         "bad_shard",
         "early_ddp",
         "wide",
+        "collectives_for_a_huge_matrix",
         *FLATTENED,
     )
 
@@ -76,6 +77,11 @@ def test_large_matrices_experts_and_the_average_are_as_in_one_process(row, two):
     start = ranks.weights([p.shape for p in two("wide", row)], torch.float64)
     expected, tolerance = ranks.train_wide(row, sharded=False), 0.02 if row.name == "Muon" else 1e-7
     assert_moves_alike(two("wide", row), expected, start, tolerance)
+
+
+@over([row for row in TABLE if row.name in ("Auto", "Muon")])
+def test_a_huge_matrix_takes_at_most_two_collectives(row, two):
+    assert 0 < two("collectives_for_a_huge_matrix", row) <= 2
 
 
 @over(TABLE)

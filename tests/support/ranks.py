@@ -157,6 +157,18 @@ def train_wide(row, sharded):
         return whole_copies(params)
 
 
+def collectives_for_a_huge_matrix(row, folder):
+    if row.name not in ("Auto", "Muon"):
+        return None
+    place = partial(distribute_tensor, device_mesh=init_device_mesh("cpu", (2,)))
+    weight = nn.Parameter(place(noise((400, 330), 0), placements=[Shard(0)]))
+    weight.grad, optimizer = weight.detach().sin(), row([weight])
+    for _ in range(2):
+        with CommDebugMode() as sent, patch("coinstep._base.matrices.HUGE_ON_CPU", 1 << 17):
+            optimizer.step()
+    return sent.get_total_counts()
+
+
 def wide(row, folder):
     return train_wide(row, sharded=True) if row.name in ("Auto", "Muon") else None
 

@@ -195,6 +195,8 @@ def rescale(ops: Any, x: Any, *, rms: Any, burst: Any) -> None:
 
 
 class _Rotated:
+    _in_turns = False
+
     def __init__(
         self, settings: Soap, bucket: ParamBucket, numbers: Mapping[str, Tensor], ages: list[int]
     ) -> None:
@@ -215,11 +217,13 @@ class _Rotated:
         vectors |= {name: numbers[name] for name in ("count", "moving", "size", "scale")}
         self._sizes = Table({name: [vector] for name, vector in vectors.items()}, bucket.executor)
         self._elementwise: list[Table] = []
+        # A huge matrix's gradient and momentum take turns in one buffer. Shards would then be
+        # gathered twice.
+        self._one_buffer = all(s.slab for s in self.stacks) and not is_sharded(bucket.params[0])
 
     def prepare(self) -> tuple[Buffers, bool]:
         wanted = any(stack.needs_gradient() for stack in self.stacks)
-        # A huge matrix's gradient and momentum take turns in one buffer.
-        self._in_turns = wanted and all(stack.slab for stack in self.stacks)
+        self._in_turns = wanted and self._one_buffer
         signal = wanted and not self._in_turns
         buffers = self._kept or self._allocate(signal)
         if self._in_turns:
