@@ -56,16 +56,20 @@ def kernel(addresses, chunks, numbers, sums, first, last):
 # One driver serves all kernels, since a parallel loop is what takes Numba long to compile.
 # It writes only through calls: in a parallel function, Numba drops a store to a pointer as dead.
 _DRIVER = """
+@njit(inline="always")
+def work(cells, lines, width, chunk):
+    return cells[(lines[3 * chunk] + 1) * width - 1] * lines[3 * chunk + 2]
+
 @njit
 def share(addresses, chunks, length, width, thread, threads):
     cells, lines = pointer(addresses, int64), pointer(chunks, int64)
     first, last, done, size = 0, 0, 0, 1
     for chunk in range(length):
-        size += cells[(lines[3 * chunk] + 1) * width - 1] * lines[3 * chunk + 2]
+        size += work(cells, lines, width, chunk)
     for chunk in range(length):
         first += done * threads < thread * size
         last += done * threads < (thread + 1) * size
-        done += cells[(lines[3 * chunk] + 1) * width - 1] * lines[3 * chunk + 2]
+        done += work(cells, lines, width, chunk)
     return first, last
 
 @njit

@@ -14,7 +14,6 @@ import torch
 from llvmlite import ir
 from numba.core import cgutils
 
-from .intrinsics import F32, F64, I16, I32, I64, STORED, place
 from .lane import CHUNK
 from .trace import Program
 from .values import Value
@@ -24,6 +23,14 @@ BLOCK, AHEAD = 128, 3072
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
 _FLUSH_TO_ZERO = 0x8040
 _BYTES = ir.IntType(8).as_pointer()
+I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+F32, F64 = ir.FloatType(), ir.DoubleType()
+STORED = {torch.float64: F64, torch.float32: F32, torch.float16: ir.HalfType(), torch.bfloat16: I16}
+
+
+def place(b: Any, stored: Any, address: Any, index: Any) -> Any:
+    """A pointer to element `index` of the array at an integer `address`."""
+    return b.gep(b.inttoptr(address, stored.as_pointer()), [index], inbounds=True)
 
 
 def _call(b: Any, name: str, result: Any, *args: Any) -> Any:

@@ -5,26 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
-
-I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
-F32, F64 = ir.FloatType(), ir.DoubleType()
-STORED = {
-    torch.int64: I64,
-    torch.float64: F64,
-    torch.float32: F32,
-    torch.float16: ir.HalfType(),
-    torch.bfloat16: I16,
-}
-
-
-def place(builder: Any, stored: Any, address: Any, index: Any) -> Any:
-    """A pointer to element `index` of the array at an integer `address`."""
-    return builder.gep(builder.inttoptr(address, stored.as_pointer()), [index], inbounds=True)
 
 
 def procedure(emit: Callable[..., Any]) -> Any:
