@@ -43,8 +43,8 @@ def orthogonalize(x: Tensor, coefficients: Quintic, steps: int, eps: float) -> T
     return x
 
 
-def flatten_strips(x: Tensor, out: Tensor, height: int, steps: int, slab: int | None) -> None:
-    """Take `STEEP` steps on each strip of `height` rows of a stack, which may be overwritten.
+def flatten_strips(x: Tensor, height: int, steps: int, slab: int | None) -> None:
+    """Take `STEEP` steps on each strip of `height` rows of a stack, in place.
 
     The cost of a weight then does not grow with the width. A strip's singular values end near
     √‖A‖, which is a close bound on the largest that it had. With a `slab`, it takes about that many
@@ -52,9 +52,9 @@ def flatten_strips(x: Tensor, out: Tensor, height: int, steps: int, slab: int | 
     """
     depth, rows, columns = x.shape
     at_a_time = height * max(slab // (depth * height * columns), 1) if slab else rows
-    for part, target in zip(x.split(at_a_time, 1), out.split(at_a_time, 1), strict=True):
-        missing = -part.size(1) % height
-        part = pad(part, (0, 0, 0, missing)) if missing else part
+    for target in x.split(at_a_time, 1):
+        missing = -target.size(1) % height
+        part = pad(target, (0, 0, 0, missing)) if missing else target
         dense = widened(part).contiguous()
         # The batched product is the slower for a stack of one.
         strips = dense.view(-1, height, columns).squeeze(0)
@@ -62,7 +62,7 @@ def flatten_strips(x: Tensor, out: Tensor, height: int, steps: int, slab: int | 
         unit = torch.linalg.vector_norm(gram, dim=(-2, -1), keepdim=True).add_(FAINT)
         runs = [STEEP[steps]] if _gains_from_runs(strips) else [[step] for step in STEEP[steps]]
         flat = _iterate(strips, gram.div_(unit), runs, unit)
-        if missing or not (flat is strips and dense is part and x is out):
+        if not (flat is strips and dense is target):
             target.copy_(flat.view(part.shape)[:, : target.size(1)])
 
 

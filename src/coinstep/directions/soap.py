@@ -37,7 +37,7 @@ from .._base.sharding import is_sharded
 from .._base.state import StackedState, number_slot
 from .._engine import Rule, Table
 from .adam import normalize
-from .direction import Buffers, Direction, Preconditioner
+from .direction import Buffers, Direction, Preconditioner, clipped_gradient
 from .eigenbasis import block_shape
 from .newton_schulz import STEEP
 from .soap_stack import NAMES, SIDES, ElementwiseStack, FactoredStack, SoapStack
@@ -162,7 +162,7 @@ class Soap(Direction):
         return _Rotated(self, bucket, numbers, ages)
 
     def signal(self, ops: Any, x: Any) -> Any:
-        return ops.where(x.moving > 0, x.gain * x.grad - self.belief * x.momentum, 0.0)
+        return clipped_gradient(ops, x) - x.momentum * (x.moving * self.belief)
 
     def samples(self, steps: int) -> int:
         """How many of a tensor's first `steps` gradients are sampled."""

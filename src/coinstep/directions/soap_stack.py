@@ -120,8 +120,8 @@ class SoapStack:
         overlaps = self.due.refresh(self.settings.column_tolerance, self.active, self.executor)
         self.due.multiply(overlaps, carried.clone(), carried)
 
-    def _orthogonalize(self, x: Tensor, out: Tensor) -> None:
-        flatten_strips(x, out, self.strip, self.ns_steps, self.slab)
+    def _orthogonalize(self, x: Tensor) -> None:
+        flatten_strips(x, self.strip, self.ns_steps, self.slab)
 
     def _inverse_root(self, side: int) -> Tensor:
         variance = self.variances[side]
@@ -151,7 +151,7 @@ class ElementwiseStack(SoapStack):
     def finish(self, norms: Tensor) -> None:
         update, rotated = self.buffers.matrices[0], self.buffers.matrices[len(self.bases) % 2]
         if self.ns_steps:
-            self._orthogonalize(rotated, rotated)
+            self._orthogonalize(rotated)
         if len(self.bases) == 2:
             half = self.bases[1].rotate_back(update, self._output(update))
             self.bases[2].rotate_back(half, update)
@@ -191,7 +191,7 @@ class FactoredStack(SoapStack):
         self._roots = roots = self._roots or self._find_roots()
         x = self._whiten(update, roots)
         if self.ns_steps:
-            self._orthogonalize(x, x)
+            self._orthogonalize(x)
             x = self._whiten(x, {side: roots[side] for side in self.bases})
         if x is not update:
             update.copy_(x)
