@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 import coinstep
-from coinstep.directions import Adam, Momentum, Soap
+from coinstep.directions import Adam, Caution, Momentum, Soap
 from coinstep.schedules import LinearDecay
 from coinstep.step_sizes import Bettor, FirstGuess, LearnedDecay
 
@@ -161,6 +161,10 @@ ABLATIONS = {
         variant(decay=LearnedDecay(steadiest=math.inf)),
         *("gan_digits", "gan_ring", "ppo_cart_pole", "sac_pendulum"),
     ),
+    "cautious steps in a game": (
+        variant(caution=Caution(math.inf)),
+        *("gan_wide_ring", "gan_ring", "gan_digits"),
+    ),
     "betting": (
         variant(step_size=Bettor(stake=0)),
         *("siren", "ratings", "logistic", "gan_wide_ring"),
@@ -179,7 +183,7 @@ ABLATIONS = {
     ),
     "doubting wins while gradients swell": (
         variant(step_size=Bettor(suspicion=0)),
-        *("gan_ring", "gru", "feature_grids"),
+        *("gan_wide_ring", "gan_ring", "gru"),
     ),
     "noticing a new task": (variant(renewed_count=math.inf), "new_targets", "new_labels"),
     "a higher start in short runs": (

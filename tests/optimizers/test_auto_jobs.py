@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import coinstep
-from coinstep.directions import Momentum
+from coinstep.directions import Caution, Momentum
 from coinstep.step_sizes import Bettor, LearnedDecay
 
 
@@ -305,3 +305,30 @@ def test_the_step_size_falls_while_gradients_zigzag():
 def test_the_step_size_comes_back_once_gradients_keep_their_course():
     signs = [1, -1] * 100 + [1] * 60
     assert step_size_after(Bettor(), signs) > step_size_after(Bettor(recovery=0), signs) * 10
+
+
+def test_the_players_of_a_bilinear_game_stay_nearer_its_equilibrium_with_caution():
+    def run(caution):
+        first, second = weights([(8, 6), (8, 6)])
+        config = coinstep.AutoConfig(caution=caution)
+        players = [coinstep.Auto([param], 300, config=config) for param in (first, second)]
+        for _ in range(300):
+            first.grad = second.detach().clone()
+            players[0].step()
+            second.grad = -first.detach()
+            players[1].step()
+        return first.norm() + second.norm()
+
+    assert run(Caution()) < 0.7 * run(Caution(math.inf))
+
+
+@pytest.mark.parametrize("change_at", [400, math.inf])
+def test_neither_noise_nor_a_late_new_task_is_taken_for_a_game(change_at):
+    (param,) = weights([(8, 6)])
+    start, optimizer = param.detach().clone(), coinstep.Auto([param])
+    for step in range(500):
+        # The second task lies behind the start.
+        goal = start + (0.3 if step < change_at else -1) * noise((8, 6), 1)
+        param.grad = param.detach() - goal + 0.03 * noise((8, 6), 2 + step)
+        optimizer.step()
+    assert optimizer.state[param]["cycling"] < Caution().threshold

@@ -18,7 +18,16 @@ def array(tensor):
     return tensor.detach().cpu().numpy().copy()
 
 
-def assert_same_run(params, steps, executor=FUSED, scale=None, lr=None, joins=None, **options):
+def towards_target(params, n, step):
+    """Lines of unequal scale, so that the bases and their scaling have work to do."""
+    param = params[n].detach()
+    units = noise(param.shape[-1:], n).exp().reshape(param.shape[-1:])
+    return units * (param - target(param) + noise(param.shape, 7 + step))
+
+
+def assert_same_run(
+    params, steps, executor=FUSED, scale=None, lr=None, joins=None, field=towards_target, **options
+):
     start = list(map(array, params))
     reference = Reference(list(map(array, params)), **options)
     config = coinstep.AutoConfig(sampled_from=reference.huge)
@@ -28,10 +37,7 @@ def assert_same_run(params, steps, executor=FUSED, scale=None, lr=None, joins=No
         rate = optimizer.param_groups[0]["lr"] = lr(step) if lr else 1.0
         for n, param in enumerate(params):
             if step >= (joins or {}).get(n, 0):
-                # Lines of unequal scale, so that the bases and their scaling have work to do.
-                units = noise(param.shape[-1:], n).exp().reshape(param.shape[-1:])
-                grad = units * (param.detach() - target(param) + noise(param.shape, 7 + step))
-                param.grad = grad * (scale or {}).get(step, 1)
+                param.grad = field(params, n, step) * (scale or {}).get(step, 1)
         grads = {n: array(p.grad) for n, p in enumerate(params) if p.grad is not None}
         optimizer.step()
         reference.step(grads, rate)
@@ -41,6 +47,7 @@ def assert_same_run(params, steps, executor=FUSED, scale=None, lr=None, joins=No
         assert optimizer.state[params[n]]["step_size"].item() == pytest.approx(track.size, 1e-5)
         with optimizer.averaged():
             np.testing.assert_allclose(array(params[n]), track.average, **close)
+    return reference
 
 
 def doubles(*shapes):
@@ -105,6 +112,17 @@ def test_every_option_and_event(setting):
 def test_huge_matrices_are_read_only_on_sampled_steps(setting, executor, monkeypatch):
     monkeypatch.setattr(Reference, "huge", 40)
     assert_same_run(doubles((8, 6), (6, 5), (9, 5), (50,)), 42, executor, **setting)
+
+
+def test_a_game(executor, monkeypatch):
+    def bilinear(params, n, step):
+        """Neighbours play each other."""
+        return (-1) ** n * params[n ^ 1].detach() + 0.05 * noise(params[n].shape, 9 * step + n)
+
+    monkeypatch.setattr(Reference, "huge", 40)
+    params = doubles((6, 5), (6, 5), (9, 5), (9, 5), (5,), (5,))
+    tracks = assert_same_run(params, 120, executor, field=bilinear, total_steps=130).tracks
+    assert all(tracks[n].cycling > 0.001 for n in range(4))
 
 
 def test_trained_weights_and_a_new_head():

@@ -177,7 +177,7 @@ class Track:
         self.trained, self.t, self.unit = trained, 0, math.inf
         self.momentum = self.squares = self.mean_square = self.update_square = 0
         self.cosine_square = self.streak = self.rounds = self.swell = self.surge = 0
-        self.alignment = self.radial_square = self.radial_slope = 0
+        self.alignment = self.radial_square = self.radial_slope = self.cycling = 0
         self.gain = self.kept = self.wealth = self.peak = 1
 
     def clipped(self, grad):
@@ -222,8 +222,9 @@ class Track:
         self.gain *= 1 - share
         return share
 
-    def direction(self, grad):
+    def direction(self, grad, in_game):
         weight = np.clip(0.35 * math.exp(4 * self.alignment**3), 0.05, 0.7)
+        weight = 1 if in_game else weight
         surprise = grad - 0.8 * self.momentum
         self.momentum += max(1 / self.t, weight) * (grad - self.momentum)
         ahead = self.momentum + 0.65 * weight * (grad - self.momentum)
@@ -239,16 +240,22 @@ class Track:
         self.update_square += 2 / (self.t + 1) * (rms(u) ** 2 - self.update_square)
         return u / (4 * max(math.sqrt(self.update_square), rms(u) / 3))
 
-    def step(self, grad, sampled, gamma, lr, weight_decay, epoch, cap):
+    def step(self, grad, taken, watched, sampled, gamma, lr, weight_decay, epoch, cap):
         self.t += 1
         gamma, grad = gamma * min(self.t / 5, 1), self.clipped(grad)
-        self.surge += 0.25 * ((rms(grad) ** 2 > 4 * self.mean_square) - self.surge)
+        large = rms(grad) ** 2 > 4 * self.mean_square
+        self.surge += 0.25 * (large - self.surge)
         if self.surge > 0.75 and self.t > 20:
             self.t, self.rounds = 20, min(self.rounds, 20)
         if sampled:
             self.look(grad)
         share = min(0.05 * rms(grad) / math.sqrt(self.mean_square), 1)
         self.alignment += share * (self.turn - self.alignment)
+        if not large:
+            self.cycling += (
+                max(self.alignment, 0) ** 3 * max(-self.streak, 0) * self.t**2 / taken**3
+            )
+        in_game = watched and self.cycling > 0.001
         if self.t > 1:
             self.bet(grad, gamma / lr**0.7 / (1 + (self.t / epoch) ** 2))
         size = self.size = min(self.size, cap)
@@ -260,7 +267,8 @@ class Track:
             self.w *= 1 - gamma * self.size * weight_decay
         elif self.is_matrix and not self.trained:
             self.w *= 1 - gamma / (1.5 * epoch)
-        step = gamma * size * self.direction(grad) + shrink * self.w
+        u = self.direction(grad, in_game)
+        step = gamma * size * (u * (u * grad > 0) if in_game else u) + shrink * self.w
         self.w -= (self.momentum != 0) * step
         self.settled = self.average if self.kept == 1 else self.settled
         self.kept *= 1 - 12 / (self.t + 11)
@@ -301,4 +309,6 @@ class Reference:
         huge = {n: t for n, t in self.tracks.items() if t.is_matrix and t.w.size >= self.huge}
         sampled = any(samples(t.soaps[0].t + 1) > samples(t.soaps[0].t) for t in huge.values())
         for n, grad in grads.items():
-            self.tracks[n].step(grad, sampled or n not in huge, min(own, lr), lr, *self.options)
+            track, small = self.tracks[n], n not in huge
+            seen = small and track.is_matrix, small or sampled
+            track.step(grad, self.taken, *seen, min(own, lr), lr, *self.options)

@@ -1,6 +1,7 @@
 """GANs. The cost is the sliced Wasserstein distance between drawn and real points."""
 
 import math
+from collections.abc import Callable
 
 import corpora
 import torch
@@ -10,6 +11,8 @@ from networks import mlp as layers
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+Players = Callable[[], tuple[nn.Module, nn.Module]]
+
 
 def _sliced_distance(drawn: Tensor, real: Tensor) -> float:
     directions = F.normalize(torch.randn(real.size(1), 128, generator=generator()), dim=0)
@@ -17,21 +20,32 @@ def _sliced_distance(drawn: Tensor, real: Tensor) -> float:
     return gaps.square().mean().sqrt().nan_to_num(math.inf, math.inf).item()
 
 
-def _gan(real: Tensor, latent: int, width: int, last: nn.Module, steps: int) -> Loop:
-    """The non-saturating game of Goodfellow and others, with an optimizer for each player."""
+def _perceptrons(latent: int, size: int, *hidden: int, last=nn.Identity) -> Players:
+    return lambda: (
+        nn.Sequential(layers(latent, *hidden, size), last()),
+        layers(size, *hidden, 1, activation=lambda: nn.LeakyReLU(0.2)),
+    )
+
+
+def _logistic(score: Tensor) -> Tensor:
+    """The non-saturating game of Goodfellow and others."""
+    return F.softplus(-score)
+
+
+def _gan(real: Tensor, latent: int, players: Players, steps: int, cost=_logistic) -> Loop:
+    """With an optimizer for each player. `cost` is that of a score which should say "real"."""
 
     def train(optimize: Optimize, steps: int, seed: int) -> float:
         torch.manual_seed(seed)
-        forger = nn.Sequential(layers(latent, width, width, real.size(1)), last)
-        critic = layers(real.size(1), width, width, 1, activation=lambda: nn.LeakyReLU(0.2))
+        forger, critic = players()
         forging, judging = optimize(forger), optimize(critic)
         for _ in range(steps):
             fake, true = forger(torch.randn(64, latent)), real[torch.randint(len(real), (64,))]
             judging.zero_grad()
-            (F.softplus(-critic(true)) + F.softplus(critic(fake.detach()))).mean().backward()
+            (cost(critic(true)) + cost(-critic(fake.detach()))).mean().backward()
             judging.step()
             forging.zero_grad()
-            F.softplus(-critic(fake)).mean().backward()
+            cost(critic(fake)).mean().backward()
             forging.step()
         getattr(forging, "eval", lambda: None)()
         return _sliced_distance(forger(torch.randn(4000, latent)).detach(), real[:4000])
@@ -51,7 +65,7 @@ def _ring(width: int) -> Loop:
     angle = torch.randint(8, (20_000, 1), generator=(random := generator())) * math.pi / 4
     centres = 2 * torch.cat([angle.cos(), angle.sin()], 1)
     real = centres + 0.1 * torch.randn(centres.shape, generator=random)
-    return _gan(real, 8, width, nn.Identity(), steps=800)
+    return _gan(real, 8, _perceptrons(8, 2, width, width), steps=800)
 
 
 @job("GAN", **_GAN | {"seeds": tuple(range(32, 64))})
@@ -70,7 +84,7 @@ def gan_wide_ring() -> Loop:
 def gan_digits() -> Loop:
     """MNIST at 7×7."""
     real = F.avg_pool2d(corpora.digits()[0].view(-1, 28, 28), 4).flatten(1)
-    return _gan(real, 16, 64, nn.Sigmoid(), steps=800)
+    return _gan(real, 16, _perceptrons(16, 49, 64, 64, last=nn.Sigmoid), steps=800)
 
 
 @job("GAN", **_GAN, unseen=True)
@@ -79,4 +93,31 @@ def gan_spiral() -> Loop:
     turn = 3 * math.pi * torch.rand(20_000, 1, generator=(random := generator()))
     helix = torch.cat([turn.cos(), turn.sin(), turn / 5 - 1], 1)
     real = helix + 0.05 * torch.randn(helix.shape, generator=random)
-    return _gan(real, 6, 40, nn.Identity(), steps=600)
+    return _gan(real, 6, _perceptrons(6, 3, 40, 40), steps=600)
+
+
+@job("GAN", **_GAN | {"seeds": tuple(range(8))}, unseen=True)
+def gan_grid() -> Loop:
+    """25 Gaussians on a grid, three hidden layers, and least squares (Mao and others 2017)."""
+    centres = torch.randint(-2, 3, (20_000, 2), generator=(random := generator()))
+    real = centres + 0.05 * torch.randn(centres.shape, generator=random)
+    return _gan(real, 4, _perceptrons(4, 2, 96, 96, 96), 600, lambda score: (score - 1).square())
+
+
+@job("GAN", **_GAN | {"seeds": tuple(range(4))}, unseen=True)
+def gan_clothes() -> Loop:
+    """Fashion-MNIST at 14×14, with convolutions and batch normalisation, after DCGAN."""
+
+    def players() -> tuple[nn.Module, nn.Module]:
+        forger = nn.Sequential(
+            *(nn.Linear(16, 16 * 49), nn.Unflatten(1, (16, 7, 7)), nn.BatchNorm2d(16), nn.ReLU()),
+            *(nn.ConvTranspose2d(16, 1, 4, 2, 1), nn.Sigmoid(), nn.Flatten()),
+        )
+        critic = nn.Sequential(
+            *(nn.Unflatten(1, (1, 14, 14)), nn.Conv2d(1, 8, 4, 2, 1), nn.LeakyReLU(0.2)),
+            *(nn.Conv2d(8, 16, 3, 2, 1), nn.BatchNorm2d(16), nn.LeakyReLU(0.2)),
+            *(nn.Flatten(), nn.Linear(16 * 16, 1)),
+        )
+        return forger, critic
+
+    return _gan(corpora.halved(corpora.clothes()[0]), 16, players, steps=600)

@@ -15,7 +15,8 @@ from .._base.matrices import is_matrix
 from .._base.options import AT_LEAST_ONE, DECAY, POSITIVE, Range, check_fields
 from .._base.shared import commit
 from .._engine import TINY, Rule
-from ..directions import Adam, Direction, Momentum, Soap
+from ..directions import Adam, Caution, Direction, Momentum, Soap
+from ..directions.caution import masked
 from ..directions.direction import clipped_gradient
 from ..schedules import LinearDecay
 from ..step_sizes import Bettor, FirstGuess, LearnedDecay, StepSizeRule
@@ -44,6 +45,7 @@ class AutoConfig:
         step_size: corrects it as the run goes.
         curve: the warm-up and the decay.
         momentum: averages the gradients for the direction.
+        caution: notices a game, as between a GAN's networks, and takes the lag out of its steps.
         decay: shrinks a matrix while that lowers the loss.
         alignment_beta: what is left after a step of a tensor's `alignment`, the average cosine
             between its gradient and its momentum. Each gradient counts by its norm.
@@ -62,12 +64,13 @@ class AutoConfig:
     0.65
     """
 
-    matrices: Direction = Soap()  # noqa: RUF009  (frozen, as are the six below)
+    matrices: Direction = Soap()  # noqa: RUF009  (frozen, as are the seven below)
     vectors: Direction = Adam()  # noqa: RUF009
     first_guess: FirstGuess = FirstGuess()  # noqa: RUF009
     step_size: StepSizeRule = Bettor()  # noqa: RUF009
     curve: LinearDecay = LinearDecay()  # noqa: RUF009
     momentum: Momentum = Momentum()  # noqa: RUF009
+    caution: Caution = Caution()  # noqa: RUF009
     decay: LearnedDecay = LearnedDecay()  # noqa: RUF009
     alignment_beta: float = 0.95
     sampled_from: int = 1 << 19
@@ -89,13 +92,16 @@ class AutoConfig:
     @property
     def numbers(self) -> tuple[str, ...]:
         """What the parts keep for each tensor."""
-        return (*self.step_size.state, *self.decay.state)
+        return (*self.step_size.state, *self.caution.state, *self.decay.state)
 
     def direction(self, param: Tensor) -> Direction:
         return self.matrices if is_matrix(param) else self.vectors
 
     def is_huge(self, param: Tensor) -> bool:
         return is_matrix(param) and param.numel() >= self.sampled_from
+
+    def is_watched(self, param: Tensor) -> bool:
+        return is_matrix(param) and not self.is_huge(param)
 
 
 SUMS = (
@@ -210,12 +216,16 @@ def choose_rates(config: AutoConfig) -> Rule:
         # Between the examples of a rare class, gradients are faint and all alike.
         turn = ops.minimum(relative_norm * (1 - config.alignment_beta), 1.0)
         x.alignment = ops.lerp(x.alignment, x.momentum_cosine, turn)
-        x.newest, x.nesterov = config.momentum.weights(ops, x)
+        config.caution.observe(ops, x, ops.where(relative_norm > LARGE, 0.0, x.moving), taken)
+        x.cautious = config.caution.in_game(ops, x, x.moving * x.is_watched)
+        newest, x.nesterov = config.momentum.weights(ops, x)
+        x.newest = ops.maximum(newest, x.cautious)
         # Once the data comes round again, the coin rewards memorising it.
         epochs = epochs_per_step * x.count
         weight = ops.where(x.count > 1, trust * x.gamma / (1 + epochs * epochs), 0.0)
         config.step_size.update(ops, x, x.displacement_cosine, relative_norm, weight)
         x.step_size = ops.minimum(x.step_size, cap)
+        x.rate = x.gamma * x.step_size
         radial = x.is_matrix * x.weight_cosine
         x.shrink = config.decay.share(ops, x, radial, relative_norm, x.weight_rms)
         # The steps that the average has missed pass their weight on to the next that it sees.
@@ -256,6 +266,7 @@ def descend(direction: Direction | None) -> Rule:
         x: Any,
         *,
         matrix: bool,
+        watched: bool,
         sampled: bool,
         weight_decay: Any,
         epoch_decay: Any,
@@ -263,17 +274,17 @@ def descend(direction: Direction | None) -> Rule:
     ) -> None:
         """`cap` is None unless the tensors may be loose numbers, which each have their own size."""
         update = x.update if direction is None else _update_of(ops, x, direction)
-        size = x.step_size * x.scale
+        size = x.rate * x.scale
         if cap is not None:
             start = ops.where(ops.nonzero(x.start), ops.abs(x.start), UNSET)
             own = ops.maximum(ops.abs(x.weight), start)
-            relative = ops.minimum(own * (size / (x.reference + TINY)), cap)
+            relative = ops.minimum(own * (size / (x.reference + TINY)), (x.gamma + TINY) * cap)
             size = ops.where(x.reference > 0, relative, size)
         if weight_decay is not None:
-            x.weight = x.weight * (1 - x.gamma * x.step_size * weight_decay)
+            x.weight = x.weight * (1 - x.rate * weight_decay)
         elif epoch_decay is not None and matrix:
             x.weight = x.weight * (1 - x.gamma * (1 - x.trained) * epoch_decay)
-        step = update * (x.gamma * size)
+        step = (masked(ops, x, update) if watched else update) * size
         step = step + x.weight * x.shrink if matrix else step
         # Rotating spreads an update to weights that have had no gradient, and those must stay.
         x.weight = x.weight - ops.where(ops.nonzero(x.momentum), step, 0.0)

@@ -18,12 +18,13 @@ from . import auto_rules as rules
 
 NUMBERS = (
     *(AGE, "count", "last_moved", "grad_unit", "grad_mean_square", "surge", *Guess._fields),
-    *(*rules.COSINES, "weight_rms", "alignment", "unaveraged"),
+    *(*rules.COSINES, "weight_rms", "alignment", "streak", "unaveraged"),
 )
 """What `Auto` keeps for each tensor, besides what its parts do."""
 SCRATCH = (
     *("size", "share", "moving", "gamma", "gain", "scale", "renewed"),
     *("newest", "nesterov", "is_matrix", "is_huge", "shrink", "recency"),
+    *("is_watched", "cautious", "rate"),
 )
 SHORTEST_EPOCH = 25
 """Shorter epochs count as this many steps: learning takes some, however little data there is."""
@@ -47,6 +48,7 @@ class AutoStep(PerTensorScalars):
         self.set("is_matrix", list(map(is_matrix, self.params)))
         self.set("share", [size / total for size in sizes])
         self.set("is_huge", list(map(config.is_huge, self.params)))
+        self.set("is_watched", list(map(config.is_watched, self.params)))
         self._may_be_loose = not any(map(is_matrix, self.group["params"]))
         self._huge = {bucket for bucket in buckets if config.is_huge(bucket.members[0])}
         self._unsampled: Set[ParamBucket] = frozenset()
@@ -100,6 +102,7 @@ class AutoStep(PerTensorScalars):
                 extra=buffers,
                 per_tensor=numbers,
                 matrix=is_matrix(bucket.params[0]),
+                watched=self.config.is_watched(bucket.params[0]),
                 sampled=bucket not in self._unsampled,
                 weight_decay=unless_zero(group["weight_decay"]),
                 epoch_decay=epoch_decay,

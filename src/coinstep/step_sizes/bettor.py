@@ -26,7 +26,8 @@ class StepSizeRule(Protocol):
         """Change `x.step_size`, after the tensor's gradient number `x.count`.
 
         `x.renewed` is 1 on a step where the task has changed and the count was turned back.
-        `x.alignment` averages the cosine between the gradient and the momentum.
+        `x.alignment` averages the cosine between the gradient and the momentum. A rule may keep
+        the running mean of its coin in `x.streak`; `Caution` notices no game without it.
 
         Args:
             cosine: between the gradient and W₀ − W. It is positive if the loss would fall, were
@@ -60,13 +61,7 @@ class Bettor:
             wins back this times `alignment` cubed of S's fall from its peak, in logarithms.
     """
 
-    state: ClassVar[tuple[str, ...]] = (
-        "rounds",
-        "cosine_mean_square",
-        "streak",
-        "swell",
-        "drawdown",
-    )
+    state: ClassVar[tuple[str, ...]] = ("rounds", "cosine_mean_square", "swell", "drawdown")
 
     stake: float = 1.8
     delay: float = 14.0
