@@ -161,9 +161,9 @@ ABLATIONS = {
         variant(decay=LearnedDecay(steadiest=math.inf)),
         *("gan_digits", "gan_ring", "ppo_cart_pole", "sac_pendulum"),
     ),
-    "cautious steps in a game": (
+    "noticing a game": (
         variant(caution=Caution(math.inf)),
-        *("gan_wide_ring", "gan_ring", "gan_digits"),
+        *("gan_wide_ring", "gan_ring", "gan_digits", "gan_grid"),
     ),
     "betting": (
         variant(step_size=Bettor(stake=0)),

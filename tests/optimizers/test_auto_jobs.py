@@ -307,9 +307,10 @@ def test_the_step_size_comes_back_once_gradients_keep_their_course():
     assert step_size_after(Bettor(), signs) > step_size_after(Bettor(recovery=0), signs) * 10
 
 
-def test_the_players_of_a_bilinear_game_stay_nearer_its_equilibrium_with_caution():
+@pytest.mark.parametrize("seed", [0, 5, 9])
+def test_the_players_of_a_bilinear_game_reach_its_equilibrium(seed):
     def run(caution):
-        first, second = weights([(8, 6), (8, 6)])
+        first, second = weights([(8, 6), (8, 6)], seed=seed)
         config = coinstep.AutoConfig(caution=caution)
         players = [coinstep.Auto([param], 300, config=config) for param in (first, second)]
         for _ in range(300):
@@ -319,7 +320,7 @@ def test_the_players_of_a_bilinear_game_stay_nearer_its_equilibrium_with_caution
             players[1].step()
         return first.norm() + second.norm()
 
-    assert run(Caution()) < 0.7 * run(Caution(math.inf))
+    assert run(Caution()) < 0.01 < 5 < run(Caution(math.inf))
 
 
 @pytest.mark.parametrize("change_at", [400, math.inf])

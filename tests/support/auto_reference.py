@@ -224,10 +224,10 @@ class Track:
 
     def direction(self, grad, in_game):
         weight = np.clip(0.35 * math.exp(4 * self.alignment**3), 0.05, 0.7)
-        weight = 1 if in_game else weight
+        weight = 1.5 if in_game else weight
         surprise = grad - 0.8 * self.momentum
         self.momentum += max(1 / self.t, weight) * (grad - self.momentum)
-        ahead = self.momentum + 0.65 * weight * (grad - self.momentum)
+        ahead = self.momentum + 0.65 * weight * (not in_game) * (grad - self.momentum)
         if not self.is_matrix:
             self.squares += young(self.t) * (grad**2 - self.squares)
             return ahead / np.sqrt(self.squares)
@@ -252,9 +252,8 @@ class Track:
         share = min(0.05 * rms(grad) / math.sqrt(self.mean_square), 1)
         self.alignment += share * (self.turn - self.alignment)
         if not large:
-            self.cycling += (
-                max(self.alignment, 0) ** 3 * max(-self.streak, 0) * self.t**2 / taken**3
-            )
+            circling = max(self.alignment, 0) ** 3 * max(-self.streak, 0)
+            self.cycling += circling * rms(grad) / self.mean_square**0.5 * self.t**2 / taken**3
         in_game = watched and self.cycling > 0.001
         if self.t > 1:
             self.bet(grad, gamma / lr**0.7 / (1 + (self.t / epoch) ** 2))
@@ -268,7 +267,7 @@ class Track:
         elif self.is_matrix and not self.trained:
             self.w *= 1 - gamma / (1.5 * epoch)
         u = self.direction(grad, in_game)
-        step = gamma * size * (u * (u * grad > 0) if in_game else u) + shrink * self.w
+        step = gamma * size * (u * (u * self.momentum > 0) if in_game else u) + shrink * self.w
         self.w -= (self.momentum != 0) * step
         self.settled = self.average if self.kept == 1 else self.settled
         self.kept *= 1 - 12 / (self.t + 11)

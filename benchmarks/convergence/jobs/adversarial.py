@@ -96,7 +96,7 @@ def gan_spiral() -> Loop:
     return _gan(real, 6, _perceptrons(6, 3, 40, 40), steps=600)
 
 
-@job("GAN", **_GAN | {"seeds": tuple(range(8))}, unseen=True)
+@job("GAN", **_GAN | {"seeds": tuple(range(8))})
 def gan_grid() -> Loop:
     """25 Gaussians on a grid, three hidden layers, and least squares (Mao and others 2017)."""
     centres = torch.randint(-2, 3, (20_000, 2), generator=(random := generator()))

@@ -45,7 +45,7 @@ class AutoConfig:
         step_size: corrects it as the run goes.
         curve: the warm-up and the decay.
         momentum: averages the gradients for the direction.
-        caution: notices a game, as between a GAN's networks, and takes the lag out of its steps.
+        caution: notices a game, as between a GAN's networks, and damps its cycles.
         decay: shrinks a matrix while that lowers the loss.
         alignment_beta: what is left after a step of a tensor's `alignment`, the average cosine
             between its gradient and its momentum. Each gradient counts by its norm.
@@ -216,10 +216,9 @@ def choose_rates(config: AutoConfig) -> Rule:
         # Between the examples of a rare class, gradients are faint and all alike.
         turn = ops.minimum(relative_norm * (1 - config.alignment_beta), 1.0)
         x.alignment = ops.lerp(x.alignment, x.momentum_cosine, turn)
-        config.caution.observe(ops, x, ops.where(relative_norm > LARGE, 0.0, x.moving), taken)
-        x.cautious = config.caution.in_game(ops, x, x.moving * x.is_watched)
-        newest, x.nesterov = config.momentum.weights(ops, x)
-        x.newest = ops.maximum(newest, x.cautious)
+        # A large gradient may begin a new task.
+        config.caution.observe(ops, x, ops.where(relative_norm > LARGE, 0.0, relative_norm), taken)
+        x.newest, x.nesterov = config.caution.weights(x, *config.momentum.weights(ops, x))
         # Once the data comes round again, the coin rewards memorising it.
         epochs = epochs_per_step * x.count
         weight = ops.where(x.count > 1, trust * x.gamma / (1 + epochs * epochs), 0.0)
