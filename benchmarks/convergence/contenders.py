@@ -163,7 +163,7 @@ ABLATIONS = {
     ),
     "noticing a game": (
         variant(caution=Caution(math.inf)),
-        *("gan_wide_ring", "gan_ring", "gan_digits", "gan_grid"),
+        *("gan_wide_ring", "gan_ring", "gan_digits", "gan_grid", "few_clothes"),
     ),
     "betting": (
         variant(step_size=Bettor(stake=0)),

@@ -101,6 +101,7 @@ class AutoConfig:
         return is_matrix(param) and param.numel() >= self.sampled_from
 
     def is_watched(self, param: Tensor) -> bool:
+        """Whether `caution` applies. Its mask would add operations to every large model's step."""
         return is_matrix(param) and not self.is_huge(param)
 
 
@@ -277,6 +278,7 @@ def descend(direction: Direction | None) -> Rule:
         if cap is not None:
             start = ops.where(ops.nonzero(x.start), ops.abs(x.start), UNSET)
             own = ops.maximum(ops.abs(x.weight), start)
+            # The cap may be infinite while γ is 0.
             relative = ops.minimum(own * (size / (x.reference + TINY)), (x.gamma + TINY) * cap)
             size = ops.where(x.reference > 0, relative, size)
         if weight_decay is not None:
