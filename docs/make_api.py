@@ -31,8 +31,11 @@ def public_objects() -> dict[str, Any]:
     parts = {
         "directions.Soap": directions.Soap,
         "directions.Adam": directions.Adam,
+        "directions.Momentum": directions.Momentum,
+        "directions.Caution": directions.Caution,
         "step_sizes.FirstGuess": step_sizes.FirstGuess,
         "step_sizes.Bettor": step_sizes.Bettor,
+        "step_sizes.LearnedDecay": step_sizes.LearnedDecay,
         "schedules.LinearDecay": schedules.LinearDecay,
         "integrations.transformers.StepSizeCallback": transformers.StepSizeCallback,
         "integrations.lightning.StepSizeCallback": lightning.StepSizeCallback,
