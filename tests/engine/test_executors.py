@@ -101,6 +101,7 @@ FORMULAS = [
     lambda ops, a, b, c, s: s * a + b / (ops.abs(c) + 1),
     lambda ops, a, b, c, s: ops.maximum(a, b) - ops.minimum(c, s),
     lambda ops, a, b, c, s: ops.lerp(a, b, s),
+    lambda ops, a, b, c, s: ops.lerp(a, 2.0, s) + ops.lerp(s, b, 0.25) * ops.lerp(1.0, s, s),
     lambda ops, a, b, c, s: (1 - a) * s**2,
     lambda ops, a, b, c, s: b,
     lambda ops, a, b, c, s: s ** ops.minimum(ops.abs(a), 3.0),

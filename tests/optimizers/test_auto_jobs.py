@@ -323,6 +323,38 @@ def test_the_players_of_a_bilinear_game_reach_its_equilibrium(seed):
     assert run(Caution()) < 0.01 < 5 < run(Caution(math.inf))
 
 
+@pytest.mark.parametrize(("players", "cautious"), [(2, False), (6, True)])
+def test_a_game_takes_most_of_the_matrices_and_then_holds_for_all_groups(players, cautious):
+    def bystander(caution):
+        params = weights([(8, 6)] * (players + 2))
+        groups = [{"params": [param]} for param in params]
+        optimizer = coinstep.Auto(groups, config=coinstep.AutoConfig(caution=caution))
+        for step in range(120):
+            for n, param in enumerate(params):
+                rival = (-1) ** n * params[n ^ 1].detach()
+                param.grad = rival if n < players else noise((8, 6), step)
+            optimizer.step()
+        assert optimizer.state[params[0]]["cycling"] > Caution().threshold
+        return params[-1]
+
+    assert torch.equal(bystander(Caution()), bystander(Caution(math.inf))) != cautious
+
+
+def test_late_in_a_game_a_pull_of_one_halves_a_steady_drift():
+    def drift(pull):
+        config = coinstep.AutoConfig(caution=Caution(pull=pull), step_size=Bettor(stake=0))
+        optimizer = coinstep.Auto(params := weights([(8, 6)]), config=config)
+        params[0].grad = noise((8, 6), 1)
+        for step in range(1000):
+            optimizer.step()
+            optimizer.state[params[0]]["cycling"].fill_(1)
+            if step == 900:
+                before = params[0].detach().clone()
+        return (params[0] - before).norm().item()
+
+    assert drift(1) / drift(0) == pytest.approx(1 / 2, rel=0.1)
+
+
 @pytest.mark.parametrize("change_at", [400, math.inf])
 def test_neither_noise_nor_a_late_new_task_is_taken_for_a_game(change_at):
     (param,) = weights([(8, 6)])

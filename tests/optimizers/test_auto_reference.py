@@ -121,8 +121,7 @@ def test_a_game(executor, monkeypatch):
 
     monkeypatch.setattr(Reference, "huge", 40)
     params = doubles((6, 5), (6, 5), (9, 5), (9, 5), (5,), (5,))
-    tracks = assert_same_run(params, 120, executor, field=bilinear, total_steps=130).tracks
-    assert all(tracks[n].cycling > 0.001 for n in range(4))
+    assert assert_same_run(params, 120, executor, field=bilinear, total_steps=130).in_game
 
 
 def test_trained_weights_and_a_new_head():

@@ -224,7 +224,7 @@ class Track:
 
     def direction(self, grad, in_game):
         weight = np.clip(0.35 * math.exp(4 * self.alignment**3), 0.05, 0.7)
-        weight = 1.5 if in_game else weight
+        weight = 1.4 if in_game else weight
         surprise = grad - 0.8 * self.momentum
         self.momentum += max(1 / self.t, weight) * (grad - self.momentum)
         ahead = self.momentum + 0.65 * weight * (not in_game) * (grad - self.momentum)
@@ -240,7 +240,7 @@ class Track:
         self.update_square += 2 / (self.t + 1) * (rms(u) ** 2 - self.update_square)
         return u / (4 * max(math.sqrt(self.update_square), rms(u) / 3))
 
-    def step(self, grad, taken, watched, sampled, gamma, lr, weight_decay, epoch, cap):
+    def step(self, grad, taken, in_game, sampled, gamma, lr, weight_decay, epoch, cap):
         self.t += 1
         gamma, grad = gamma * min(self.t / 5, 1), self.clipped(grad)
         large = rms(grad) ** 2 > 4 * self.mean_square
@@ -251,10 +251,10 @@ class Track:
             self.look(grad)
         share = min(0.05 * rms(grad) / math.sqrt(self.mean_square), 1)
         self.alignment += share * (self.turn - self.alignment)
-        if not large:
+        if self.is_matrix and not large:
             circling = max(self.alignment, 0) ** 3 * max(-self.streak, 0)
             self.cycling += circling * rms(grad) / self.mean_square**0.5 * self.t**2 / taken**3
-        in_game = watched and self.cycling > 0.001
+            self.cycling = min(self.cycling, 0.0015)
         if self.t > 1:
             self.bet(grad, gamma / lr**0.7 / (1 + (self.t / epoch) ** 2))
         size = self.size = min(self.size, cap)
@@ -267,10 +267,13 @@ class Track:
         elif self.is_matrix and not self.trained:
             self.w *= 1 - gamma / (1.5 * epoch)
         u = self.direction(grad, in_game)
-        step = gamma * size * (u * (u * self.momentum > 0) if in_game else u) + shrink * self.w
-        self.w -= (self.momentum != 0) * step
         self.settled = self.average if self.kept == 1 else self.settled
         self.kept *= 1 - 12 / (self.t + 11)
+        step = gamma * size * u
+        if in_game and sampled:
+            step *= u * self.momentum > 0
+            step += min(16 * (1 - self.kept), 0.08) * (self.w - self.settled)
+        self.w -= (self.momentum != 0) * (step + shrink * self.w)
         self.average = self.kept * self.settled + (1 - self.kept) * self.w
         self.kept = 1 if sampled else self.kept
 
@@ -284,6 +287,10 @@ class Reference:
         self.weights, self.total, self.tracks, self.taken = weights, total_steps, {}, 0
         epoch = max(total_steps / min(epochs, 20), 25) if epochs else math.inf
         self.options = weight_decay, epoch, max_step_size or math.inf
+
+    @property
+    def in_game(self):
+        return np.mean([t.cycling for t in self.tracks.values() if t.is_matrix] or [0]) > 0.001
 
     def welcome(self, joining):
         shapes = {n: stack_shape(self.weights[n]) for n in joining}
@@ -307,7 +314,8 @@ class Reference:
         self.taken += 1
         huge = {n: t for n, t in self.tracks.items() if t.is_matrix and t.w.size >= self.huge}
         sampled = any(samples(t.soaps[0].t + 1) > samples(t.soaps[0].t) for t in huge.values())
+        in_game = self.in_game
         for n, grad in grads.items():
-            track, small = self.tracks[n], n not in huge
-            seen = small and track.is_matrix, small or sampled
+            track = self.tracks[n]
+            seen = in_game and track.is_matrix, sampled or n not in huge
             track.step(grad, self.taken, *seen, min(own, lr), lr, *self.options)

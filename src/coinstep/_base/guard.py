@@ -67,6 +67,7 @@ def judge(
     if record:
         x.spikes = ops.where(spike | first_was_one, x.spikes + 1, x.spikes)
         recent = ops.minimum(ops.maximum(MEMORY * x.recent, kept), peak)
-        commit(ops, x, accepted, recent=recent, taken=x.taken + 1, peak=peak, boost=boost)
+        commit(ops, x, accepted, recent=recent)
+        x.taken, x.peak, x.boost = x.taken + x.accepted, peak, boost
         x.skipped = ops.where(norm < math.inf, x.skipped, x.skipped + 1)
         x.skipped_in_a_row = ops.where(norm < math.inf, 0.0, x.skipped_in_a_row + 1)

@@ -80,8 +80,8 @@ class PerTensorScalars:
             for bucket in buckets
         )
 
-    def measure(self, rule_for: Callable[[ParamBucket], Rule]) -> list[Scalar]:
-        """Fill the sums, with zeros for idle tensors. Returns the first one's total, in a list.
+    def measure(self, rule_for: Callable[[ParamBucket], Rule]) -> Scalar:
+        """Fill the sums, with zeros for idle tensors. Returns the first one's total.
 
         A rule may leave out the later sums, which then mean nothing.
         """
@@ -92,7 +92,7 @@ class PerTensorScalars:
             bucket.run(rule_for(bucket), extra=NO_BUFFERS, per_tensor=self.parts[bucket], out=sums)
             if bucket.idle:
                 _zero([sums[:, row] for row in bucket.idle])
-        return [move(self._first_sum.sum(), self.device)]
+        return move(self._first_sum.sum(), self.device)
 
     def run(self, rule: Rule, /, **options: Any) -> list[Scalar]:
         """Apply `rule` to each tensor's numbers, and return the totals of its terms."""

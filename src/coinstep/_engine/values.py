@@ -89,7 +89,13 @@ class TracedOps:
     maximum = staticmethod(partial(apply, "maximum"))
     minimum = staticmethod(partial(apply, "minimum"))
     where = staticmethod(partial(apply, "where"))
-    lerp = staticmethod(partial(apply, "lerp"))
+
+    @staticmethod
+    def lerp(start: Any, end: Any, weight: Any) -> Any:
+        if all(isinstance(x, Value) and not x.uniform for x in (start, end)):
+            return apply("lerp", start, end, weight)
+        # torch's own takes no number for an end.
+        return start + weight * (end - start)
 
 
 INFIX = {

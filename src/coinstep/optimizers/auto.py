@@ -249,7 +249,7 @@ class Auto(FreeOptimizer):
         if self._may_hold_average:
             self.restore_weights()
         steps = activate(self._steps, buckets, lambda some: AutoStep(some, self.state, self.config))
-        (total,) = self._total(buckets, [step.observe() for step in steps])
+        total, *game = self._total(buckets, [step.observe() for step in steps])
         outputs = "gamma_per_lr", "trust"
         shared = self._judge(
             buckets, self._open_step, outputs, squared_norm=total, **self._schedule()
@@ -258,7 +258,7 @@ class Auto(FreeOptimizer):
         # The host schedules the refreshes, and can't always know of a skip in time. So a skipped
         # step takes its turn, and moves nothing.
         for step in steps:
-            step.step(shared)
+            step.step(shared, *game)
         self._check_end(self._report(shared))
 
     def _schedule(self) -> dict[str, Scalar]:

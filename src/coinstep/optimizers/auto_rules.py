@@ -16,7 +16,7 @@ from .._base.options import AT_LEAST_ONE, DECAY, POSITIVE, Range, check_fields
 from .._base.shared import commit
 from .._engine import TINY, Rule
 from ..directions import Adam, Caution, Direction, Momentum, Soap
-from ..directions.caution import masked
+from ..directions.caution import damped
 from ..directions.direction import clipped_gradient
 from ..schedules import LinearDecay
 from ..step_sizes import Bettor, FirstGuess, LearnedDecay, StepSizeRule
@@ -49,8 +49,8 @@ class AutoConfig:
         decay: shrinks a matrix while that lowers the loss.
         alignment_beta: what is left after a step of a tensor's `alignment`, the average cosine
             between its gradient and its momentum. Each gradient counts by its norm.
-        sampled_from: from this many weights, a tensor's cosines and its average are renewed only
-            on the steps that its direction samples, which spares the others two reads of it.
+        sampled_from: from this many weights, a tensor's cosines and average, and a game's mask
+            and pull, are only for the steps that its direction samples. The others read less.
         renewed_count: when the task changes, a tensor goes on as if it had taken only this many
             steps, so that its averages forget the old task. Infinity turns that off.
         host_trust: at a share r of its peak `lr`, a bet counts as r to this power.
@@ -99,10 +99,6 @@ class AutoConfig:
 
     def is_huge(self, param: Tensor) -> bool:
         return is_matrix(param) and param.numel() >= self.sampled_from
-
-    def is_watched(self, param: Tensor) -> bool:
-        """Whether `caution` applies. Its mask would add operations to every large model's step."""
-        return is_matrix(param) and not self.is_huge(param)
 
 
 SUMS = (
@@ -203,6 +199,8 @@ def choose_rates(config: AutoConfig) -> Rule:
         taken: Any,
         epochs_per_step: Any,
         unsampled: Any,
+        cycling: Any,
+        matrices: Any,
     ) -> tuple[Any]:
         # False also for a gradient that is not finite, since γ is then 0.
         gamma = lr * gamma_per_lr
@@ -219,7 +217,7 @@ def choose_rates(config: AutoConfig) -> Rule:
         x.alignment = ops.lerp(x.alignment, x.momentum_cosine, turn)
         # A large gradient may begin a new task.
         config.caution.observe(ops, x, ops.where(relative_norm > LARGE, 0.0, relative_norm), taken)
-        x.newest, x.nesterov = config.caution.weights(x, *config.momentum.weights(ops, x))
+        x.newest, x.nesterov = config.momentum.weights(ops, x)
         # Once the data comes round again, the coin rewards memorising it.
         epochs = epochs_per_step * x.count
         weight = ops.where(x.count > 1, trust * x.gamma / (1 + epochs * epochs), 0.0)
@@ -233,6 +231,7 @@ def choose_rates(config: AutoConfig) -> Rule:
         due = x.unaveraged + newest * (1 - x.unaveraged)
         x.recency = ops.where(sampled, due, 0.0)
         x.unaveraged = due - x.recency
+        config.caution.respond(ops, x, cycling, matrices)
         return (x.step_size * x.share,)
 
     return rule
@@ -266,7 +265,6 @@ def descend(direction: Direction | None) -> Rule:
         x: Any,
         *,
         matrix: bool,
-        watched: bool,
         sampled: bool,
         weight_decay: Any,
         epoch_decay: Any,
@@ -285,7 +283,7 @@ def descend(direction: Direction | None) -> Rule:
             x.weight = x.weight * (1 - x.rate * weight_decay)
         elif epoch_decay is not None and matrix:
             x.weight = x.weight * (1 - x.gamma * (1 - x.trained) * epoch_decay)
-        step = (masked(ops, x, update) if watched else update) * size
+        step = damped(ops, x, update * size) if matrix and sampled else update * size
         step = step + x.weight * x.shrink if matrix else step
         # Rotating spreads an update to weights that have had no gradient, and those must stay.
         x.weight = x.weight - ops.where(ops.nonzero(x.momentum), step, 0.0)

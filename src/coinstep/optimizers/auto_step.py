@@ -12,7 +12,7 @@ from .._base import ParamBucket, unless_zero
 from .._base.free import squares
 from .._base.matrices import is_matrix, matrices_of
 from .._base.per_tensor import AGE, NO_BUFFERS, PerTensorScalars
-from .._engine import Mirror, Scalar
+from .._engine import Mirror, Scalar, move
 from ..step_sizes.first_guess import Guess
 from . import auto_rules as rules
 
@@ -24,7 +24,7 @@ NUMBERS = (
 SCRATCH = (
     *("size", "share", "moving", "gamma", "gain", "scale", "renewed"),
     *("newest", "nesterov", "is_matrix", "is_huge", "shrink", "recency"),
-    *("is_watched", "cautious", "rate"),
+    *("cautious", "pull", "rate"),
 )
 SHORTEST_EPOCH = 25
 """Shorter epochs count as this many steps: learning takes some, however little data there is."""
@@ -45,10 +45,10 @@ class AutoStep(PerTensorScalars):
         sizes = [math.prod(matrices_of(param, self.group)) for param in self.params]
         total = max(sum(sizes), 1)
         self.set("size", sizes)
-        self.set("is_matrix", list(map(is_matrix, self.params)))
+        self.set("is_matrix", matrices := list(map(is_matrix, self.params)))
+        self._matrices = sum(matrices)
         self.set("share", [size / total for size in sizes])
         self.set("is_huge", list(map(config.is_huge, self.params)))
-        self.set("is_watched", list(map(config.is_watched, self.params)))
         self._may_be_loose = not any(map(is_matrix, self.group["params"]))
         self._huge = {bucket for bucket in buckets if config.is_huge(bucket.members[0])}
         self._unsampled: Set[ParamBucket] = frozenset()
@@ -60,13 +60,14 @@ class AutoStep(PerTensorScalars):
             self._passes[bucket] = rules.fill_buffers(direction), whole, descend
 
     def observe(self) -> list[Scalar]:
-        """Read the gradients. Returns the sum of their squares, in a list."""
+        """Read the gradients. Returns the sums of their squares, of `cycling` and of matrices."""
         ages = {int(age) for bucket in self._huge for age in self.ages[bucket]}
         sampled = any(map(self.config.matrices.is_sampled, ages))
         self._unsampled = frozenset() if sampled else self._huge
-        return self.measure(lambda bucket: squares if bucket in self._unsampled else rules.measure)
+        total = self.measure(lambda bucket: squares if bucket in self._unsampled else rules.measure)
+        return [total, move(self.numbers["cycling"].sum(), self.device), self._matrices]
 
-    def step(self, shared: Any) -> None:
+    def step(self, shared: Any, cycling: Scalar, matrices: Scalar) -> None:
         """Update the weights, given the model's numbers for this step."""
         group, epochs_per_step, epoch_decay = self.group, 0.0, None
         cap = group["max_step_size"] or math.inf
@@ -82,6 +83,8 @@ class AutoStep(PerTensorScalars):
             taken=shared.taken,
             epochs_per_step=epochs_per_step,
             unsampled=float(bool(self._unsampled)),
+            cycling=cycling,
+            matrices=matrices,
         )
         group["step_size"] = self._mean.read(mean)
         for bucket in self.active:
@@ -102,7 +105,6 @@ class AutoStep(PerTensorScalars):
                 extra=buffers,
                 per_tensor=numbers,
                 matrix=is_matrix(bucket.params[0]),
-                watched=self.config.is_watched(bucket.params[0]),
                 sampled=bucket not in self._unsampled,
                 weight_decay=unless_zero(group["weight_decay"]),
                 epoch_decay=epoch_decay,
