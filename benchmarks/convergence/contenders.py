@@ -165,6 +165,7 @@ ABLATIONS = {
         variant(caution=Caution(math.inf)),
         *("gan_wide_ring", "gan_ring", "gan_digits", "gan_grid", "few_clothes"),
     ),
+    "the pull in a game": (variant(caution=Caution(pull=0)), "gan_grid", "gan_long_grid"),
     "betting": (
         variant(step_size=Bettor(stake=0)),
         *("siren", "ratings", "logistic", "gan_wide_ring"),
@@ -183,7 +184,7 @@ ABLATIONS = {
     ),
     "doubting wins while gradients swell": (
         variant(step_size=Bettor(suspicion=0)),
-        *("gan_wide_ring", "gan_ring", "gru"),
+        *("gan_wide_ring", "tiny_batch", "few_clothes", "lstm"),
     ),
     "noticing a new task": (variant(renewed_count=math.inf), "new_targets", "new_labels"),
     "a higher start in short runs": (

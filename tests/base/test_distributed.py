@@ -2,7 +2,6 @@
 
 import socket
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -24,11 +23,7 @@ def folder(tmp_path_factory):
 
 
 def launch(folder, count, *scenarios):
-    code = "import ranks; ranks.main()"
-    processes = [python(code, folder, rank, count, *scenarios, **LOOPBACK) for rank in range(count)]
-    # A rank whose output nobody reads would block, and the others would wait for it.
-    with ThreadPoolExecutor(count) as pool:
-        list(pool.map(finish, processes))
+    finish(python("import ranks; ranks.main()", folder, count, *scenarios, **LOOPBACK))
     results = [torch.load(folder / f"{rank}of{count}.pt") for rank in range(count)]
 
     def of(scenario, row):

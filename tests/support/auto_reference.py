@@ -7,6 +7,7 @@ import math
 import statistics
 
 import numpy as np
+from scipy.sparse import eye_array
 
 
 def rms(x):
@@ -83,8 +84,9 @@ class Soap:
             [] if depthwise else blocks_of(rows, columns),
             blocks_of(columns, rows, filters),
         ]
-        self.bases = [np.eye(rows), np.eye(columns)]
-        self.factors = [np.zeros((rows, rows)), np.zeros((columns, columns))]
+        sides = zip((rows, columns), self.blocks, strict=True)
+        self.bases = [np.eye(length) if blocks else eye_array(length) for length, blocks in sides]
+        self.factors = [0, 0]
         self.variances = [np.ones(rows), np.ones(columns)]
         factored = size >= (2**10 if all(self.blocks) else 2**16)
         self.squares = None if factored else np.zeros((rows, columns))
@@ -97,13 +99,13 @@ class Soap:
         self.t += 1
         n, (p, q), due = samples(self.t), self.bases, False
         side, sampled = 1 - bin(n - 1).count("1") % 2, n > samples(self.t - 1)
-        if sampled:
+        if sampled and self.blocks[side]:
             half = (grad @ q) if side == 0 else (p.T @ grad).T
             weight = count and min(2 * max(2 / (n + 1), 0.03), 1)
             seen = half / self.relative(1 - side) @ half.T
             self.factors[side] = (1 - weight) * self.factors[side] + weight * seen
             pair_end = n + n % 2
-            due = self.blocks[side] and math.isqrt(4 * pair_end) > math.isqrt(4 * (pair_end - 2))
+            due = math.isqrt(4 * pair_end) > math.isqrt(4 * (pair_end - 2))
 
         squares, weight = (p.T @ grad @ q) ** 2, count and young(count)
         if self.squares is not None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
+import torch._dynamo
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from problem import noise, through_file, weights
@@ -276,8 +277,13 @@ deepspeed_2, deepspeed_3 = (refused(partial(under_deepspeed, stage=stage)) for s
 
 
 def main():
-    folder, rank, ranks, *names = sys.argv[1:]
-    folder, rank, ranks = Path(folder), int(rank), int(ranks)
+    """The ranks are forked, so that they share the imports."""
+    folder, ranks, *names = sys.argv[1:]
+    args = Path(folder), int(ranks), names
+    torch.multiprocessing.start_processes(run_rank, args, int(ranks), start_method="fork")
+
+
+def run_rank(rank, folder, ranks, names):
     torch.set_num_threads(1)
     store = dist.FileStore(str(folder / f"store{ranks}"), ranks)
     dist.init_process_group(

@@ -1,5 +1,6 @@
 """GANs. The cost is the sliced Wasserstein distance between drawn and real points."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 
@@ -102,6 +103,28 @@ def gan_grid() -> Loop:
     centres = torch.randint(-2, 3, (20_000, 2), generator=(random := generator()))
     real = centres + 0.05 * torch.randn(centres.shape, generator=random)
     return _gan(real, 4, _perceptrons(4, 2, 96, 96, 96), 600, lambda score: (score - 1).square())
+
+
+@job("GAN", **_GAN | {"seeds": tuple(range(4))})
+def gan_long_grid() -> Loop:
+    """The same, for four times as long."""
+    return dataclasses.replace(gan_grid(), steps=2400)
+
+
+@job("GAN", **_GAN | {"seeds": tuple(range(8))}, unseen=True)
+def gan_moons() -> Loop:
+    """Two half moons, and a critic under spectral normalisation (Miyato and others 2018)."""
+    angle = 2 * math.pi * torch.rand(20_000, 1, generator=(random := generator()))
+    moons = 2 * torch.cat([angle.cos() + (angle > math.pi), angle.sin()], 1)
+    real = moons + 0.1 * torch.randn(moons.shape, generator=random)
+
+    def players() -> tuple[nn.Module, nn.Module]:
+        forger, critic = _perceptrons(6, 2, 72, 72)()
+        for layer in critic[::2]:
+            nn.utils.parametrizations.spectral_norm(layer)
+        return forger, critic
+
+    return _gan(real, 6, players, steps=600)
 
 
 @job("GAN", **_GAN | {"seeds": tuple(range(4))}, unseen=True)

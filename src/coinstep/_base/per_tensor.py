@@ -66,7 +66,6 @@ class PerTensorScalars:
         self._spans = {bucket: slice(*pair) for bucket, pair in zip(buckets, ends, strict=True)}
         self.ages = {bucket: ages[span] for bucket, span in self._spans.items()}
         self._bucket_sums = {bucket: self._sums[:, span] for bucket, span in self._spans.items()}
-        self._first_sum = self._sums[0]
         self.parts: dict[ParamBucket, dict[str, Tensor]] = {}
         """Each bucket's part of each vector."""
         for bucket, span in self._spans.items():
@@ -80,8 +79,8 @@ class PerTensorScalars:
             for bucket in buckets
         )
 
-    def measure(self, rule_for: Callable[[ParamBucket], Rule]) -> Scalar:
-        """Fill the sums, with zeros for idle tensors. Returns the first one's total.
+    def measure(self, rule_for: Callable[[ParamBucket], Rule]) -> None:
+        """Fill the sums, with zeros for idle tensors.
 
         A rule may leave out the later sums, which then mean nothing.
         """
@@ -92,7 +91,10 @@ class PerTensorScalars:
             bucket.run(rule_for(bucket), extra=NO_BUFFERS, per_tensor=self.parts[bucket], out=sums)
             if bucket.idle:
                 _zero([sums[:, row] for row in bucket.idle])
-        return move(self._first_sum.sum(), self.device)
+
+    def total(self, name: str) -> Scalar:
+        """The sum of one number over all the tensors."""
+        return move(self.numbers[name].sum(), self.device)
 
     def run(self, rule: Rule, /, **options: Any) -> list[Scalar]:
         """Apply `rule` to each tensor's numbers, and return the totals of its terms."""

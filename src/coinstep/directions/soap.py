@@ -218,13 +218,12 @@ def rescale(ops: Any, x: Any, *, rms: Any, burst: Any) -> None:
 
 
 class _Rotated:
-    _in_turns = False
-
     def __init__(
         self, settings: Soap, bucket: ParamBucket, numbers: Mapping[str, Tensor], ages: list[int]
     ) -> None:
         self.settings, self.bucket, self.numbers = settings, bucket, numbers
         self._kept: Buffers | None = None
+        self._in_turns = False
         self.stacks: list[SoapStack] = []
         shapes, first = [param.shape for param in bucket.params], 0
         for (_, age), alike in groupby(zip(shapes, ages, strict=True)):

@@ -35,16 +35,25 @@ def is_library(module_name: str | None) -> bool:
     return not filename or is_library_file(filename)
 
 
+_loaded: dict[str, ModuleType] = {}
+_users: list[str] = []
+
+
 def users_modules() -> dict[str, str]:
     """The name and the file of each loaded module that is no library's, and not the script."""
-    found = {}
-    for name, module in list(sys.modules.items()):
-        # Asking a lazy module for an attribute can import all of it.
-        filename = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-        script = module is sys.modules.get("__main__")
-        if isinstance(filename, str) and not script and not is_library_file(filename):
-            found[name] = filename
-    return {name: file for name, file in found.items() if not is_library(name)}
+    global _loaded, _users
+    # Trainers load ten thousand modules, and a look at each can take longer than a small run.
+    if (loaded := sys.modules.copy()) != _loaded:
+        _loaded, _users = loaded, [name for name in loaded if _is_users(name, loaded[name])]
+    return {name: vars(loaded[name])["__file__"] for name in _users}
+
+
+def _is_users(name: str, module: object) -> bool:
+    # Asking a lazy module for an attribute can import all of it.
+    filename = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+    if not isinstance(filename, str) or module is sys.modules.get("__main__"):
+        return False
+    return not is_library_file(filename) and not is_library(name)
 
 
 def belongs_to_the_job(module_name: str) -> bool:

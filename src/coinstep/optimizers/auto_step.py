@@ -12,7 +12,7 @@ from .._base import ParamBucket, unless_zero
 from .._base.free import squares
 from .._base.matrices import is_matrix, matrices_of
 from .._base.per_tensor import AGE, NO_BUFFERS, PerTensorScalars
-from .._engine import Mirror, Scalar, move
+from .._engine import Mirror, Scalar
 from ..step_sizes.first_guess import Guess
 from . import auto_rules as rules
 
@@ -64,8 +64,8 @@ class AutoStep(PerTensorScalars):
         ages = {int(age) for bucket in self._huge for age in self.ages[bucket]}
         sampled = any(map(self.config.matrices.is_sampled, ages))
         self._unsampled = frozenset() if sampled else self._huge
-        total = self.measure(lambda bucket: squares if bucket in self._unsampled else rules.measure)
-        return [total, move(self.numbers["cycling"].sum(), self.device), self._matrices]
+        self.measure(lambda bucket: squares if bucket in self._unsampled else rules.measure)
+        return [self.total("grad_squares"), self.total("cycling"), self._matrices]
 
     def step(self, shared: Any, cycling: Scalar, matrices: Scalar) -> None:
         """Update the weights, given the model's numbers for this step."""
