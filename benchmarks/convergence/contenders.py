@@ -120,7 +120,7 @@ def variant(**parts) -> Contender:
 
 
 _GUESS = FirstGuess()
-_TENTH = {name: getattr(_GUESS, name) / 10 for name in ("share", "vector", "loose")}
+_TENTH = {name: getattr(_GUESS, name) / 10 for name in ("share", "vector", "short_vector", "loose")}
 FOR_LOW_STARTS = "Kesten's clock, both from a start 10 times too low"
 ABLATIONS = {
     "whitening": (variant(matrices=Adam()), "autoencoder", "poisson", "gan_wide_ring"),
@@ -190,6 +190,10 @@ ABLATIONS = {
     "a higher start in short runs": (
         variant(first_guess=FirstGuess(length_power=0)),
         *("huge_batch", "short_run"),
+    ),
+    "a lower start for long vectors": (
+        variant(first_guess=FirstGuess(vector=_GUESS.short_vector)),
+        *("transformer", "siren", "gru"),
     ),
     "a size for blank matrices": (
         variant(first_guess=FirstGuess(blank=0.001)),

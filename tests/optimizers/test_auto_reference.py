@@ -56,7 +56,7 @@ def doubles(*shapes):
 
 SHAPES = {
     "layers": [(6, 5), (6,), (6, 5), (1, 9), ()],
-    "orthogonalised": [(64, 70), (130, 128)],
+    "orthogonalised": [(48, 70), (130, 128)],
     "blocks of a prime side": [(131, 40), (20, 139)],
     "a table": [(600, 4)],
     "convolutions": [(5, 3, 2, 2), (7, 1, 3, 3), (1, 4, 6), (17, 16, 3, 3)],

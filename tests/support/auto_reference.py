@@ -58,7 +58,7 @@ def blocks_of(length, other, filters=False):
 
 def is_orthogonalised(x):
     short, long = sorted(x.shape)
-    return short >= 64 and long <= max(16384, 4 * short)
+    return short >= 48 and long <= max(16384, 4 * short)
 
 
 def newton_schulz(x):
@@ -165,7 +165,7 @@ class Track:
         self.shape, self.is_matrix = stack_shape(w), w.ndim >= 2 and w.size >= 2
         depth, rows, columns = self.shape
         own, usual = rms(w.reshape(self.shape)[0]), 1 / math.sqrt(3 * columns)
-        self.reference, self.size = 0, 0.004
+        self.reference, self.size = 0, 0.004 if w.size < 32 else 0.002
         if self.is_matrix:
             self.size = 0.19 * (0.06 if own < min(usual, 0.1) / 30 else math.sqrt(own * usual))
             depthwise = w.ndim > 2 and depth == 1 and w.shape[1] == 1

@@ -125,7 +125,11 @@ def _rare(model, x: Tensor, y: Tensor, held_out: int, odds: float, steps: int) -
     return Task(model, **split(x, y, held_out=held_out), loss=loss, steps=steps, batch_size=32)
 
 
-@job("rare class", rate=3e-3)
+# The few rare examples make one seed's loss differ from the next by up to a third.
+_RARE = {"rate": 3e-3, "seeds": tuple(range(16))}
+
+
+@job("rare class", **_RARE)
 def rare_positives() -> Task:
     """One example in 400 is positive, and lies a little apart."""
     y = torch.rand(130_000, generator=(random := generator())) < 1 / 400
@@ -133,7 +137,7 @@ def rare_positives() -> Task:
     return _rare(lambda: layers(10, 32, 1), x, y, held_out=80_000, odds=399, steps=1500)
 
 
-@job("rare class", unseen=True, rate=3e-3)
+@job("rare class", **_RARE, unseen=True)
 def rare_shirts() -> Task:
     """One image in 150 is a shirt."""
     images, labels = corpora.clothes()

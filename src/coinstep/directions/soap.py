@@ -100,7 +100,7 @@ class Soap(Direction):
     smallest_block: int = 16
     longest_rotated: int = 512
     longest_aspect: float = 4.0
-    ns_from: tuple[int, ...] = (64, 128)
+    ns_from: tuple[int, ...] = (48, 128)
     ns_power: float = 0.75
     ns_rows: int = 128
     ns_longest: int = 16384

@@ -77,7 +77,9 @@ class FirstGuess:
         share: a fresh matrix's step size, over its size. That size is the geometric mean of its
             root mean square and of 1/√(3·columns), which is that of torch's initialisation.
         blank: the size of a matrix that starts at or near zero.
-        vector: the step size of biases and gains.
+        vector: the step size of biases and gains. They are not whitened, so their steps disturb
+            a wide layer most.
+        short_vector: the same under 32 numbers, as in an output's bias, which may have far to go.
         loose: in a model with no matrices, the step size of a short vector over its own size.
         trained_width: a trained matrix starts lower by this over its shorter side, since a
             whitened step changes a wide layer's output more.
@@ -89,7 +91,8 @@ class FirstGuess:
 
     share: float = 0.19
     blank: float = 0.06
-    vector: float = 0.004
+    vector: float = 0.002
+    short_vector: float = 0.004
     loose: float = 0.04
     trained_width: float = 8.0
     trained_most: float = 0.3
@@ -139,6 +142,8 @@ class FirstGuess:
             usual = 1 / math.sqrt(3 * stats.shape.columns)
             size = torch.where(rms < BLANK * min(usual, 0.1), self.blank, (rms * usual).sqrt())
             return self.share * size, none
-        if alone and max(stats.shape) < SHORTEST_LINE:
-            return torch.where(rms > 0, self.loose * rms, self.vector), rms
-        return none + self.vector, none
+        if max(stats.shape) >= SHORTEST_LINE:
+            return none + self.vector, none
+        if alone:
+            return torch.where(rms > 0, self.loose * rms, self.short_vector), rms
+        return none + self.short_vector, none
