@@ -180,7 +180,7 @@ ABLATIONS = {
     ),
     "winning back while they keep their course": (
         variant(step_size=Bettor(recovery=0)),
-        *("new_targets", "new_labels", "gan_ring"),
+        *("new_targets", "new_labels", "two_regressions"),
     ),
     "doubting wins while gradients swell": (
         variant(step_size=Bettor(suspicion=0)),

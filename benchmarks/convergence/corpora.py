@@ -1,5 +1,6 @@
 """The benchmark's data, from the folder that COINSTEP_DATA names and from Debian's packages."""
 
+import hashlib
 import os
 import re
 from collections import Counter
@@ -14,6 +15,8 @@ from coinstep.lab.demos.mnist import load_mnist
 Pair = tuple[Tensor, Tensor]
 CLOTHES = Path("/usr/share/datasets/fashion-mnist")
 MANUAL = Path("/usr/share/doc/python3.11/html/_sources")
+MANUAL_VERSION, MANUAL_DIGEST = "3.11.2-6+deb12u9", "4f69e6115088c244"
+"""Debian's updates edit the text. That moves the held-out windows, and the losses by up to 8%."""
 
 
 def folder() -> Path:
@@ -59,7 +62,14 @@ def halved(images: Tensor) -> Tensor:
 def manual() -> Tensor:
     """The ASCII bytes of Python's manual: 11 million."""
     pages = sorted(_from_debian(MANUAL, "python3.11-doc").rglob("*.txt"))
-    text = torch.frombuffer(bytearray().join(map(Path.read_bytes, pages)), dtype=torch.uint8)
+    data = bytearray().join(map(Path.read_bytes, pages))
+    if (digest := hashlib.sha256(data).hexdigest()[:16]) != MANUAL_DIGEST:
+        raise ValueError(
+            f"the saved runs are on the text of python3.11-doc {MANUAL_VERSION}, and {MANUAL} "
+            f"differs. Install that version, or set MANUAL_DIGEST to {digest!r} and name the jobs "
+            "that read it in --again"
+        )
+    text = torch.frombuffer(data, dtype=torch.uint8)
     return text[text < 128].long()
 
 
