@@ -16,7 +16,7 @@ Pair = tuple[Tensor, Tensor]
 CLOTHES = Path("/usr/share/datasets/fashion-mnist")
 MANUAL = Path("/usr/share/doc/python3.11/html/_sources")
 MANUAL_VERSION, MANUAL_DIGEST = "3.11.2-6+deb12u9", "4f69e6115088c244"
-"""Debian's updates edit the text. That moves the held-out windows, and the losses by up to 8%."""
+"""Debian's updates edit the text. That moves the held-out windows, and the losses by about 5%."""
 
 
 def folder() -> Path:

@@ -35,17 +35,18 @@ def is_library(module_name: str | None) -> bool:
     return not filename or is_library_file(filename)
 
 
-_loaded: dict[str, ModuleType] = {}
-_users: list[str] = []
+_last_scan: tuple[dict[str, ModuleType], list[str]] = {}, []
 
 
 def users_modules() -> dict[str, str]:
     """The name and the file of each loaded module that is no library's, and not the script."""
-    global _loaded, _users
+    global _last_scan
+    (before, names), loaded = _last_scan, sys.modules.copy()
     # Trainers load ten thousand modules, and a look at each can take longer than a small run.
-    if (loaded := sys.modules.copy()) != _loaded:
-        _loaded, _users = loaded, [name for name in loaded if _is_users(name, loaded[name])]
-    return {name: vars(loaded[name])["__file__"] for name in _users}
+    if loaded != before:
+        names = [name for name, module in loaded.items() if _is_users(name, module)]
+        _last_scan = loaded, names
+    return {name: vars(loaded[name])["__file__"] for name in names}
 
 
 def _is_users(name: str, module: object) -> bool:
