@@ -97,6 +97,12 @@ def test_the_bettor_finds_the_scale_of_each_tensor(far):
     assert errors()[1] < 1e-3
 
 
+@pytest.mark.parametrize("shape", [(), (3,), (60,), (40, 2)], ids=str)
+def test_numbers_that_start_at_zero_go_far_in_a_short_run(shape):
+    param, goal = nn.Parameter(torch.zeros(shape, device=DEVICE)), 100 + 30 * noise(shape, 0)
+    assert minimize(lambda _: (param - goal).square().mean(), [param], 100) < 1
+
+
 @pytest.mark.parametrize("joined", [False, True], ids=["scalars", "one vector"])
 @pytest.mark.parametrize("unit", [1e-3, 1, 1e3])
 @pytest.mark.parametrize("guess", [(3000, 0.001, 10), (9000, 0.006, 0)])

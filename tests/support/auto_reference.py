@@ -171,8 +171,9 @@ class Track:
             depthwise = w.ndim > 2 and depth == 1 and w.shape[1] == 1
             filters = w.ndim > 2 and depth == 1 and columns > w.shape[1]
             self.soaps = [Soap(rows, columns, w.size, depthwise, filters) for _ in range(depth)]
-        elif alone and w.size < 32 and own:
-            self.reference, self.size = own, 0.04 * own
+        elif alone and w.size < 32:
+            self.reference = own or 0.2
+            self.size = 0.04 * self.reference
         if trained:
             self.size *= min(8 / min(rows, columns), 0.3) if min(rows, columns) >= 4 else 0.1
         self.size *= max(500 / steps_left, 1) ** 0.4
@@ -201,7 +202,7 @@ class Track:
         self.cosine_square += 8 / (self.t + 6) * (c**2 - self.cosine_square)
         coin = rms(grad) * c / math.sqrt(self.mean_square * self.cosine_square)
         self.streak += 0.1 * (coin - self.streak)
-        self.rounds += weight * (1 - np.clip(self.streak, 0, 1) ** 2)
+        self.rounds = max(self.rounds + weight * (1 - 3 * np.clip(self.streak, 0, 1) ** 3), -8)
         self.swell += 0.1 * (rms(grad) ** 2 / self.mean_square - self.swell)
         if coin > 0 and self.swell > 1:
             coin /= 6 * self.swell - 5
@@ -219,7 +220,6 @@ class Track:
         )
         self.radial_slope += 0.2 * (slope - self.radial_slope)
         step = self.size / (self.weight_rms + 4 * self.size)
-        step *= 1 - np.clip(self.alignment / 0.55, 0, 1) ** 3
         share = max(0.3 * gamma * step * np.clip(self.radial_slope, -2, 2), self.gain - 1)
         self.gain *= 1 - share
         return share

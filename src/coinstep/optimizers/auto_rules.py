@@ -20,6 +20,7 @@ from ..directions.caution import damped
 from ..directions.direction import clipped_gradient
 from ..schedules import LinearDecay
 from ..step_sizes import Bettor, FirstGuess, LearnedDecay, StepSizeRule
+from ..step_sizes.first_guess import UNSET
 
 SETTLING = 3
 """A tensor's unit is the least of this many first gradients, in case one of them is wild."""
@@ -30,8 +31,6 @@ MEMORY = 4
 LARGE, SURGE_WEIGHT, SURGE = 2.0, 0.25, 0.75
 """The task has changed if gradients of over twice that size make up this share of an average that
 gives the newest this weight. That takes five in a row."""
-UNSET = 0.2
-"""The size that a loose number is taken to have if it starts at zero."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 from .._base.averages import newest_weight
-from .._base.options import AT_LEAST_ONE, DECAY, POSITIVE, Range, check_fields
+from .._base.options import AT_LEAST_ONE, DECAY, NON_NEGATIVE, POSITIVE, Range, check_fields
 from .._engine import TINY
 
 
@@ -50,8 +50,9 @@ class Bettor:
     Args:
         memory: the average covers the last `1 / memory` of the run.
         streak_beta: what is left of the coin's running mean after a round.
-        kesten: whether t stands still during a winning streak, so that S grows exponentially from
-            a start that is far too low. Kesten (1958) slowed a step count so.
+        kesten: t grows by 1 − this times the cube of that mean a round, after Kesten (1958). In a
+            winning streak it stops or runs back, so S grows exponentially from a low start.
+        least_delay: t + `delay` runs back no further than this.
         suspicion: while the gradients swell, wins are divided by 1 + this times the excess of
             their mean square. Weights that run away win the coin too, as in a GAN.
         zigzag: the coin loses this times the cube of a negative `alignment`. Gradients that keep
@@ -67,7 +68,8 @@ class Bettor:
     delay: float = 14.0
     memory: float = 8.0
     streak_beta: float = 0.9
-    kesten: bool = True
+    kesten: float = 3.0
+    least_delay: float = 6.0
     suspicion: float = 6.0
     zigzag: float = 2.0
     recovery: float = 0.5
@@ -78,6 +80,8 @@ class Bettor:
             delay=POSITIVE,
             memory=AT_LEAST_ONE,
             streak_beta=DECAY,
+            kesten=NON_NEGATIVE,
+            least_delay=POSITIVE,
             recovery=Range("[", 0, 1, "]"),
         )
 
@@ -87,9 +91,10 @@ class Bettor:
         x.cosine_mean_square = ops.lerp(x.cosine_mean_square, cosine * cosine, newest)
         coin = relative_norm * cosine / ops.sqrt(x.cosine_mean_square + TINY)
         x.streak = ops.lerp(x.streak, coin, playing * (1 - self.streak_beta))
-        sure = ops.minimum(ops.maximum(x.streak, 0.0), float(self.kesten))
+        sure = ops.minimum(ops.maximum(x.streak, 0.0), 1.0)
         rounds = ops.where(x.renewed > 0, ops.minimum(x.rounds, x.count), x.rounds)
-        x.rounds = rounds + weight * (1 - sure * sure)
+        rounds = rounds + weight * (1 - self.kesten * sure * sure * sure)
+        x.rounds = ops.maximum(rounds, min(self.least_delay - self.delay, 0.0))
         x.swell = ops.lerp(x.swell, relative_norm * relative_norm, playing * (1 - self.streak_beta))
         doubt = 1 + self.suspicion * ops.maximum(x.swell - 1, 0.0)
         course = x.alignment * x.alignment * x.alignment

@@ -6,7 +6,6 @@ arXiv 1602.07868). Only the optimizer knows of it.
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -36,8 +35,6 @@ class LearnedDecay:
         rate: 0 turns it off.
         beta: what is left of the slope after a step.
         memory: the average of c² covers the last `1 / memory` of the run.
-        steadiest: the slope fades out as the tensor's `alignment` nears this. Gradients that
-            keep their course are a game's or a new task's, and a slope that lags does harm there.
     """
 
     state: ClassVar[tuple[str, ...]] = ("radial_mean_square", "radial_slope", "shrunk")
@@ -45,16 +42,9 @@ class LearnedDecay:
     rate: float = 0.3
     beta: float = 0.8
     memory: float = 8.0
-    steadiest: float = 0.55
 
     def __post_init__(self) -> None:
-        check_fields(
-            self,
-            rate=Range("[", 0, 2, ")"),
-            beta=DECAY,
-            memory=AT_LEAST_ONE,
-            steadiest=Range("(", 0, math.inf, "]"),
-        )
+        check_fields(self, rate=Range("[", 0, 2, ")"), beta=DECAY, memory=AT_LEAST_ONE)
 
     def share(self, ops: Any, x: Any, cosine: Any, relative_norm: Any, rms: Any) -> Any:
         """The share of a matrix that this step takes away. It is negative while it grows back."""
@@ -63,8 +53,6 @@ class LearnedDecay:
         slope = relative_norm * cosine / ops.sqrt(x.radial_mean_square + FLAT / x.size)
         x.radial_slope = ops.lerp(x.radial_slope, slope, x.moving * (1 - self.beta))
         slope = ops.minimum(ops.maximum(x.radial_slope, -STRONGEST), STRONGEST)
-        steady = ops.maximum(x.alignment / self.steadiest, 0.0)
-        slope = slope * ops.maximum(1 - steady * steady * steady, 0.0)
         relative_step = x.step_size / (rms + 4 * x.step_size + TINY)
         share = ops.maximum(self.rate * x.gamma * slope * relative_step, -x.shrunk)
         x.shrunk = x.shrunk + share * (1 - x.shrunk)

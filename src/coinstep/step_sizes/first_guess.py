@@ -24,6 +24,8 @@ FEWEST_LINES, SHORTEST_LINE = 4, 32
 """A smaller tensor may be trained and not show it, so it follows the majority of the weights."""
 BLANK = 1 / 30
 """A matrix under this share of its usual size is as good as zero."""
+UNSET = 0.2
+"""The size that a loose number is taken to have if it starts at zero."""
 
 
 class WeightStats(NamedTuple):
@@ -145,5 +147,6 @@ class FirstGuess:
         if max(stats.shape) >= SHORTEST_LINE:
             return none + self.vector, none
         if alone:
-            return torch.where(rms > 0, self.loose * rms, self.short_vector), rms
+            size = torch.where(rms > 0, rms, UNSET)
+            return self.loose * size, size
         return none + self.short_vector, none
