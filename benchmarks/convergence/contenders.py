@@ -134,7 +134,7 @@ ABLATIONS = {
     ),
     "taking the momentum out of the factors": (
         variant(matrices=Soap(belief=0)),
-        *("transformer", "text_cnn", "feature_grids"),
+        *("two_regressions", "feature_grids", "siren", "transformer"),
     ),
     "Newton–Schulz steps only on wide matrices": (
         variant(matrices=Soap(ns_from=(4, 128))),
@@ -157,10 +157,6 @@ ABLATIONS = {
         variant(decay=LearnedDecay(rate=0)),
         *("raw_pixels", "rare_positives", "ratings", "siren"),
     ),
-    "pausing it while gradients keep their course": (
-        variant(decay=LearnedDecay(steadiest=math.inf)),
-        *("gan_digits", "gan_ring", "ppo_cart_pole", "sac_pendulum"),
-    ),
     "noticing a game": (
         variant(caution=Caution(math.inf)),
         *("gan_wide_ring", "gan_ring", "gan_digits", "gan_grid", "few_clothes"),
@@ -171,8 +167,12 @@ ABLATIONS = {
         *("siren", "ratings", "logistic", "gan_wide_ring"),
     ),
     FOR_LOW_STARTS: (
-        variant(step_size=Bettor(kesten=False), first_guess=FirstGuess(**_TENTH)),
+        variant(step_size=Bettor(kesten=0), first_guess=FirstGuess(**_TENTH)),
         *("splats", "feature_grids", "ratings"),
+    ),
+    "letting that clock run back": (
+        variant(step_size=Bettor(kesten=1)),
+        *("scaling", "variational", "gan_digits", "few_clothes"),
     ),
     "losing while gradients zigzag": (
         variant(step_size=Bettor(zigzag=0)),
@@ -180,11 +180,11 @@ ABLATIONS = {
     ),
     "winning back while they keep their course": (
         variant(step_size=Bettor(recovery=0)),
-        *("new_targets", "new_labels", "two_regressions"),
+        *("new_targets", "new_labels", "unscaled"),
     ),
     "doubting wins while gradients swell": (
         variant(step_size=Bettor(suspicion=0)),
-        *("gan_wide_ring", "tiny_batch", "few_clothes", "lstm"),
+        *("few_clothes", "gru", "raw_pixels", "burgers", "new_labels"),
     ),
     "noticing a new task": (variant(renewed_count=math.inf), "new_targets", "new_labels"),
     "a higher start in short runs": (

@@ -1,5 +1,15 @@
 """Importing this package fills `job.JOBS`."""
 
-from . import adversarial, control, fits, images, language, shifts, tables, transfer
+from . import adversarial, control, estimates, fits, images, language, shifts, tables, transfer
 
-__all__ = ["adversarial", "control", "fits", "images", "language", "shifts", "tables", "transfer"]
+__all__ = [
+    "adversarial",
+    "control",
+    "estimates",
+    "fits",
+    "images",
+    "language",
+    "shifts",
+    "tables",
+    "transfer",
+]

@@ -51,7 +51,7 @@ def new_targets() -> Task:
     )
 
 
-@job("changing task", unseen=True)
+@job("changing task")
 def new_question() -> Task:
     """Whether a piece of clothing is a shoe, which is easy, and then which of ten kinds it is."""
     images, labels = corpora.clothes()
@@ -62,6 +62,19 @@ def new_question() -> Task:
         steps=600,
         batch_size=64,
     )
+
+
+@job("changing task", unseen=True)
+def new_direction() -> Task:
+    """From six letters of Shakespeare, the one before them, and then the one after."""
+    letters, later = corpora.windows(corpora.characters(), 7)
+
+    def model() -> nn.Module:
+        net = nn.Sequential(nn.Embedding(65, 12), nn.Flatten(), layers(72, 96, 65))
+        return Switching(net, F.cross_entropy)
+
+    data = split(letters[:, 1:], letters[:, 0], later[:, -1], held_out=8000)
+    return Task(model=model, **data, steps=700, batch_size=96)
 
 
 class Alternating(nn.Module):
@@ -137,10 +150,22 @@ def rare_positives() -> Task:
     return _rare(lambda: layers(10, 32, 1), x, y, held_out=80_000, odds=399, steps=1500)
 
 
-@job("rare class", **_RARE, unseen=True)
+@job("rare class", **_RARE)
 def rare_shirts() -> Task:
     """One image in 150 is a shirt."""
     images, labels = corpora.clothes()
     kept = (labels != 6) | (torch.rand(len(labels), generator=generator()) < 9 / 149)
     x, y = corpora.halved(images[kept]), labels[kept] == 6
     return _rare(lambda: layers(196, 32, 1), x, y, held_out=25_000, odds=149, steps=900)
+
+
+@job("rare class", **_RARE, unseen=True)
+def rare_capitals() -> Task:
+    """Whether eight letters of Shakespeare come before a capital W, as one in 300 do."""
+    letters, later = corpora.windows(corpora.characters(), 8, stride=4)
+    y = later[:, -1] == sorted(set(corpora.shakespeare())).index("W")
+
+    def model() -> nn.Module:
+        return nn.Sequential(nn.Embedding(65, 6), nn.Flatten(), layers(48, 24, 1))
+
+    return _rare(model, letters, y, held_out=100_000, odds=299, steps=1200)
