@@ -329,7 +329,7 @@ def test_the_players_of_a_bilinear_game_reach_its_equilibrium(seed):
     assert run(Caution()) < 0.01 < 5 < run(Caution(math.inf))
 
 
-@pytest.mark.parametrize(("players", "cautious"), [(2, False), (6, True)])
+@pytest.mark.parametrize(("players", "cautious"), [(2, False), (4, True), (6, True)])
 def test_a_game_takes_most_of_the_matrices_and_then_holds_for_all_groups(players, cautious):
     def bystander(caution):
         params = weights([(8, 6)] * (players + 2))

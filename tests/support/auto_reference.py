@@ -256,7 +256,7 @@ class Track:
         if self.is_matrix and not large:
             circling = max(self.alignment, 0) ** 3 * max(-self.streak, 0)
             self.cycling += circling * rms(grad) / self.mean_square**0.5 * self.t**2 / taken**3
-            self.cycling = min(self.cycling, 0.0015)
+            self.cycling = min(self.cycling, 0.0019)
         if self.t > 1:
             self.bet(grad, gamma / lr**0.7 / (1 + (self.t / epoch) ** 2))
         size = self.size = min(self.size, cap)

@@ -14,8 +14,8 @@ from typing import Any, ClassVar
 from .._base.options import DECAY, NON_NEGATIVE, Range, check_fields
 from .._engine import TINY
 
-LOUDEST = 1.5
-"""A matrix's `cycling` stops at this many thresholds, so a game takes two matrices in three."""
+LOUDEST = 1.9
+"""A matrix's `cycling` stops at this many thresholds, so a game takes most of the matrices."""
 
 
 @dataclass(frozen=True)
