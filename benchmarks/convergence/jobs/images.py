@@ -92,7 +92,8 @@ def vision_transformer() -> Task:
     )
 
 
-@job("images", deep=True, rate=3e-2)
+# Three seeds of this job differ by a tenth, which is more than its margin at half the steps.
+@job("images", deep=True, rate=3e-2, seeds=tuple(range(12)))
 def gru() -> Task:
     """A GRU that reads half-size MNIST row by row."""
     images, labels = corpora.digits()
