@@ -16,16 +16,6 @@ from coinstep.lab.task import Task
 _ESTIMATE = {"kind": "estimation", "recipes": EXACT, "rate": 0.3}
 
 
-def _mean(costs: Tensor, _: Tensor) -> Tensor:
-    return costs.mean()
-
-
-def _estimate(model, rows: Tensor, held_out: int, steps: int, batch_size: int) -> Task:
-    """The model returns the cost of its rows."""
-    data = split(rows, torch.zeros(len(rows)), held_out=held_out)
-    return Task(model=model, **data, loss=_mean, steps=steps, batch_size=batch_size)
-
-
 @job(**_ESTIMATE, seeds=(0,))
 def gaussian_process() -> Task:
     """Four length scales, a height and a noise, by the marginal likelihood of 160 points."""
@@ -37,10 +27,11 @@ def gaussian_process() -> Task:
         kernel = height * torch.exp(-((x[:, None] - x) / lengths).square().sum(2) / 2)
         root, _ = torch.linalg.cholesky_ex(kernel + (noise + 1e-3) * torch.eye(len(x)))
         normal = MultivariateNormal(0 * y[:, 0], scale_tril=root, validate_args=False)
-        return -normal.log_prob(y.T) / len(x)
+        return -normal.log_prob(y.T).mean() / len(x)
 
     start = [[0.0] * 4, 0.0, 0.0]
-    return _estimate(lambda: Formula(cost, start), torch.cat([x, y - 10], 1), 160, 150, 160)
+    data = split(torch.cat([x, y - 10], 1), held_out=160)
+    return Task(lambda: Formula(cost, start), **data, steps=150, batch_size=160)
 
 
 @job(**_ESTIMATE)
@@ -52,9 +43,11 @@ def variational() -> Task:
     def cost(rows, mean, log_spread):
         drawn = mean + log_spread.exp() * torch.randn(len(rows), 60)
         divergence = (mean**2 + (2 * log_spread).exp()) / 18 - log_spread + math.log(3) - 0.5
-        return ((rows[:, :60] * drawn).sum(1) - rows[:, 60]) ** 2 / 2 + divergence.sum() / 20_000
+        errors = (rows[:, :60] * drawn).sum(1) - rows[:, 60]
+        return (errors**2 / 2 + divergence.sum() / 20_000).mean()
 
-    return _estimate(lambda: Formula(cost, [[0.0] * 60] * 2), torch.cat([x, y], 1), 4000, 600, 128)
+    data = split(torch.cat([x, y], 1), held_out=4000)
+    return Task(lambda: Formula(cost, [[0.0] * 60] * 2), **data, steps=600, batch_size=128)
 
 
 class Layout(nn.Embedding):
@@ -87,10 +80,11 @@ def counts() -> Task:
     def cost(rows, effects, slopes, level, log_shape):
         log_mean = level + effects[rows[:, 3].long()] + rows[:, :3] @ slopes
         odds = {"logits": log_mean - log_shape, "validate_args": False}
-        return -NegativeBinomial(log_shape.exp(), **odds).log_prob(rows[:, 4])
+        return -NegativeBinomial(log_shape.exp(), **odds).log_prob(rows[:, 4]).mean()
 
-    start, rows = [[0.0] * 150, [0.0] * 3, 0.0, 0.0], torch.column_stack([x, shop, y])
-    return _estimate(lambda: Formula(cost, start), rows, 5000, 400, 128)
+    start = [[0.0] * 150, [0.0] * 3, 0.0, 0.0]
+    data = split(torch.column_stack([x, shop, y]), held_out=5000)
+    return Task(lambda: Formula(cost, start), **data, steps=400, batch_size=128)
 
 
 class HiddenMarkov(nn.Module):
@@ -101,16 +95,18 @@ class HiddenMarkov(nn.Module):
         self.emissions = nn.Parameter(0.1 * torch.randn(symbols, states))
 
     def forward(self, rows: Tensor) -> Tensor:
-        """The forward algorithm's cost of each symbol."""
+        """The forward algorithm's mean cost of a symbol."""
         belief, moves, chances = self.first.softmax(0), self.moves.softmax(1), []
         for likelihood in self.emissions.softmax(0)[rows.T]:
             chances.append((belief * likelihood).sum(1, keepdim=True))
             belief = belief * likelihood / chances[-1] @ moves
-        return -torch.cat(chances, 1).log()
+        return -torch.cat(chances, 1).log().mean()
 
 
 @job(**_ESTIMATE, unseen=True)
 def hidden_markov() -> Task:
     """A hidden Markov model of Shakespeare's letters, with 24 states."""
     rows, _ = corpora.windows(corpora.characters(), 12)
-    return _estimate(lambda: HiddenMarkov(24, 65), rows, 3000, 300, 64)
+    return Task(
+        lambda: HiddenMarkov(24, 65), **split(rows, held_out=3000), steps=300, batch_size=64
+    )
