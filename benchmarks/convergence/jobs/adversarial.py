@@ -71,7 +71,7 @@ def _ring(width: int) -> Loop:
 
 @job("GAN", **_GAN | {"seeds": tuple(range(32, 64))})
 def gan_ring() -> Loop:
-    """Eight Gaussians on a ring. The lower seeds chose a constant, and would flatter Auto."""
+    """Eight Gaussians on a ring. These seeds and the lower ones have each chosen a constant."""
     return _ring(48)
 
 
