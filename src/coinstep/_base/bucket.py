@@ -82,7 +82,7 @@ class ParamBucket:
             self._tables[()].guard_rows()
             self._divisible = True
         if active is not None:
-            params, grads = (list(map(each.__getitem__, active)) for each in (params, grads))
+            params, grads = [params[row] for row in active], [grads[row] for row in active]
         # Hashing a tensor is slow enough to show in plain SGD, which has no state.
         held: list[Any] = list(map(states.get, params)) if self.keys else [{}] * len(params)
         try:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import compress, count, repeat
-from operator import attrgetter, is_, is_not
+from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
 import torch
@@ -51,7 +50,7 @@ class _Plan:
         """Whether the parameters that have gradients are the ones that it knows in their places."""
         if present is None:
             return all(map(is_, self.params, params))
-        return all(map(is_, *(map(each.__getitem__, present) for each in (self.params, params))))
+        return all(self.params[row] is params[row] for row in present)
 
     def open(
         self, owner: OptimizerHooks, group: Group, grads: list[Any], present: list[int] | None
@@ -99,7 +98,7 @@ class Planner:
             if type(None) in map(type, grads):
                 if is_flat_shard(params[0]):
                     grads = list(map(_gradient_of_shard, params))
-                present = list(compress(count(), map(is_not, grads, repeat(None))))
+                present = [row for row, grad in enumerate(grads) if grad is not None]
             if not (params if present is None else present):
                 continue
             plan = self._plans.get(_key(params))

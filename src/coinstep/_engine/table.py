@@ -178,7 +178,7 @@ class Table:
 
 
 def _take(items: list[Any], rows: list[int]) -> list[Any]:
-    return list(map(items.__getitem__, rows))
+    return [items[row] for row in rows]
 
 
 def same_order(a: Tensor, b: Tensor) -> bool:
