@@ -1,10 +1,15 @@
+import atexit
 import gc
 import os
 import traceback
 
 # Importing the trainers makes millions of objects, and leaves no garbage.
 gc.disable()
-# Both are read when their library is first imported.
+# Triton reports as leaks the objects that are left frozen.
+atexit.register(gc.unfreeze)
+# These are read when their library is first imported.
+# Test workers share the cores, and a waiting thread spins. The tests about threads ask for them.
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 os.environ.setdefault("KERAS_BACKEND", "torch")
 if os.environ.get("COINSTEP_TEST_DEVICE", "cpu") == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
@@ -24,9 +29,6 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
-
-# Test workers share the cores. The tests that are about threads ask for them.
-torch.set_num_threads(1)
 
 
 def pytest_collection_modifyitems(items):
@@ -80,8 +82,3 @@ def two_threads():
 def scalars_in_tensors(monkeypatch):
     """Call it to keep every scalar in a tensor, as on a GPU. Triton's interpreter needs the CPU."""
     return lambda: monkeypatch.setattr(scalars, "HOSTS", set())
-
-
-def pytest_unconfigure():
-    # Triton reports as leaks the objects that are left frozen.
-    gc.unfreeze()

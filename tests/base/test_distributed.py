@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import ranks
 import torch
-from problem import assert_equal, assert_moves_alike, finish, python
+from problem import assert_equal, assert_moves_alike
+from processes import Forked, finish
 from ranks import HALF, STEPS, build, train
 from table import FREE, TABLE, over
 from torch.testing import assert_close
@@ -23,7 +24,7 @@ def folder(tmp_path_factory):
 
 
 def launch(folder, count, *scenarios):
-    finish(python("import ranks; ranks.main()", folder, count, *scenarios, **LOOPBACK))
+    finish(Forked("import ranks; ranks.main()", folder, count, *scenarios, **LOOPBACK))
     results = [torch.load(folder / f"{rank}of{count}.pt") for rank in range(count)]
 
     def of(scenario, row):
@@ -160,7 +161,7 @@ def test_the_example_resumes_on_another_number_of_ranks(tmp_path):
         env |= {"WORLD_SIZE": str(count), **LOOPBACK}
         example = Path(__file__).parents[2] / "examples/distributed.py"
         code = f"import runpy; runpy.run_path({str(example)!r}, run_name='__main__')"
-        processes = [python(code, tmp_path, RANK=str(rank), **env) for rank in range(count)]
+        processes = [Forked(code, tmp_path, RANK=str(rank), **env) for rank in range(count)]
         outputs = [finish(process)[0] for process in processes]
         return float(outputs[0].split()[-1])
 

@@ -11,12 +11,11 @@ from problem import (
     assert_moves_alike,
     copies,
     descend,
-    finish,
     noise,
-    python,
     set_grads,
     weights,
 )
+from processes import finish, python
 from table import FREE, TABLE, over
 from torch import nn
 from torch.testing import assert_close

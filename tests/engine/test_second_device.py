@@ -3,7 +3,8 @@
 from pathlib import Path
 
 import pytest
-from problem import DEVICE, finish, python
+from problem import DEVICE
+from processes import assert_tests_pass
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="this is one of those runs")
@@ -11,7 +12,5 @@ from problem import DEVICE, finish, python
     ("no_float64", "chosen"), [("", ""), ("1", "two or lightning or waits")], ids=["gpu", "mps"]
 )
 def test_on_a_device_such_as(no_float64, chosen):
-    code = "import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))"
-    args = "-q", "-p", "no:cacheprovider", Path(__file__).with_name("device"), "-k", chosen
     env = {"COINSTEP_TEST_DEVICE": "sim", "COINSTEP_TEST_NO_FLOAT64": no_float64}
-    assert " passed" in finish(python(code, *args, **env))[0]
+    assert_tests_pass(Path(__file__).with_name("device"), "-k", chosen, **env)

@@ -1,8 +1,5 @@
 """coinstep.keras. A process has one back end, so this file runs itself again for the others."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import keras
@@ -10,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from keras import ops
+from processes import assert_tests_pass
 
 import coinstep
 from coinstep import CosineDecay
@@ -35,11 +33,7 @@ if BACK_END == "tensorflow":
 @pytest.mark.skipif(BACK_END != "torch", reason="this is one of those runs")
 @pytest.mark.parametrize("back_end", ["tensorflow", "jax"])
 def test_this_file_on_another_back_end(back_end):
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
-    environment = os.environ | {"KERAS_BACKEND": back_end, **QUICK_COMPILES}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert " passed" in done.stdout
+    assert_tests_pass(__file__, KERAS_BACKEND=back_end, **QUICK_COMPILES)
 
 
 def compiled(optimizer, dtype=None, **options):

@@ -2,11 +2,7 @@
 
 import io
 import os
-import subprocess
-import sys
-import textwrap
 from functools import cache
-from pathlib import Path
 
 import pytest
 import torch
@@ -127,20 +123,3 @@ def assert_moves_alike(mine, theirs, start, tolerance):
         for ps in (mine, theirs)
     ]
     assert (moves[0] - moves[1]).norm() <= tolerance * moves[1].norm()
-
-
-def python(code, *args, **env):
-    """Start `code` in a new interpreter that can import these helpers."""
-    paths = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **env}
-    # Collecting garbage would take a third of such a short life.
-    start = "import atexit, gc; gc.disable(); atexit.register(gc.freeze)\n"
-    command = [sys.executable, "-c", start + textwrap.dedent(code), *map(str, args)]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen(command, env=env, text=True, **pipes)
-
-
-def finish(process):
-    out, err = process.communicate(timeout=400)
-    assert process.returncode == 0, out + err
-    return out, err

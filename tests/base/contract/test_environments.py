@@ -1,15 +1,17 @@
 """What happens around a step, in new processes: forks, missing libraries and bad caches."""
 
 import pytest
-from problem import DEVICE, finish, python
+from problem import DEVICE
+from processes import Forked, finish, python
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="about the CPU executor")
 
 TRAIN = """
     import sys, warnings, torch
     sys.modules.update(dict.fromkeys(sys.argv[1:]))
+    before = set(sys.modules)
     import coinstep
-    assert not {"numba", "matplotlib", "triton"} & {k for k, v in sys.modules.items() if v}
+    assert not {"numba", "matplotlib", "triton"} & (set(sys.modules) - before)
     warnings.simplefilter("always", UserWarning)
     torch.set_num_threads(1)
     for options in {}, {"momentum": 0.5}:
@@ -29,7 +31,7 @@ def outcome(process):
 
 def test_a_cache_shared_by_racing_processes_and_then_damaged(tmp_path):
     env = {"COINSTEP_CACHE_DIR": str(tmp_path / "cache"), "PATH": "", "CC": "/none"}
-    racing = [python(TRAIN, **env) for _ in range(2)]
+    racing = [Forked(TRAIN, **env) for _ in range(2)]
     assert [outcome(process) for process in racing] == [("numba", 0)] * 2
     compiled = list(tmp_path.glob("cache/*/__pycache__/*.nb?"))
     assert compiled
@@ -41,15 +43,15 @@ def test_a_cache_shared_by_racing_processes_and_then_damaged(tmp_path):
         )
         if path.suffix == ".nbi" and "drive" not in path.name:
             path.write_bytes(data)
-    assert outcome(python(TRAIN, **env)) == ("numba", 1)
+    assert outcome(Forked(TRAIN, **env)) == ("numba", 1)
     for path in tmp_path.glob("cache/*/*.py"):
         path.write_text("raise SystemExit(3)")
-    assert outcome(python(TRAIN, **env)) == ("numba", 0)
+    assert outcome(Forked(TRAIN, **env)) == ("numba", 0)
 
 
 def test_a_cache_that_cannot_be_written(tmp_path):
     (tmp_path / "file").touch()
-    assert outcome(python(TRAIN, COINSTEP_CACHE_DIR=str(tmp_path / "file/cache"))) == ("numba", 1)
+    assert outcome(Forked(TRAIN, COINSTEP_CACHE_DIR=str(tmp_path / "file/cache"))) == ("numba", 1)
 
 
 @pytest.mark.parametrize(("missing", "asked"), [("numba", "auto"), ("triton", "triton")])
@@ -85,7 +87,7 @@ FORK = """
 
 @pytest.mark.parametrize("layer", ["default", "workqueue"])
 def test_a_forked_child_and_two_threads_after_a_parallel_step(layer):
-    assert finish(python(FORK, NUMBA_THREADING_LAYER=layer))[0].strip() == "True"
+    assert finish(Forked(FORK, NUMBA_THREADING_LAYER=layer))[0].strip() == "True"
 
 
 HALVES = """
@@ -99,7 +101,7 @@ HALVES = """
 
 @pytest.mark.parametrize("env", [{"NUMBA_CPU_NAME": "generic"}, {"NUMBA_ENABLE_AVX": "0"}], ids=str)
 def test_float16_trains_whatever_processor_numba_compiles_for(env):
-    assert finish(python(HALVES, **env))[0].strip() == "True"
+    assert finish(Forked(HALVES, **env))[0].strip() == "True"
 
 
 NO_PRIVATE_NAMES = """
@@ -130,7 +132,7 @@ NO_PRIVATE_NAMES = """
 
 
 def test_it_trains_alike_when_torch_has_dropped_its_private_names():
-    finish(python(NO_PRIVATE_NAMES))
+    finish(Forked(NO_PRIVATE_NAMES))
 
 
 WHOLE_TABLE = """
@@ -154,8 +156,8 @@ WHOLE_TABLE = """
 def test_every_optimizer_trains_and_forks_with_no_compiler_no_numba_or_a_damaged_cache(tmp_path):
     env = {"COINSTEP_CACHE_DIR": str(tmp_path), "PATH": "", "CC": "/none"}
     assert outcome(python(WHOLE_TABLE, "numba", "triton", **env)) == ("0", 1)
-    assert outcome(python(WHOLE_TABLE, **env)) == ("0", 0)
+    assert outcome(Forked(WHOLE_TABLE, **env)) == ("0", 0)
     for path in sorted(tmp_path.glob("*/__pycache__/*.nbc"))[::4]:
         data = path.read_bytes()
         path.write_bytes(data[:600] + bytes(900) + data[1500:])
-    assert outcome(python(WHOLE_TABLE, **env)) == ("0", 1)
+    assert outcome(Forked(WHOLE_TABLE, **env)) == ("0", 1)

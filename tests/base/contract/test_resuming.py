@@ -13,14 +13,13 @@ from problem import (
     copies,
     descend,
     distance,
-    finish,
     on_real_devices,
     params_of,
-    python,
     set_grads,
     through_file,
     weights,
 )
+from processes import Forked, finish
 from safetensors.torch import load, save
 from table import CONTRACT, TABLE, over
 from torch.testing import assert_close
@@ -232,20 +231,25 @@ RUN = """
         done += 3
         torch.save((done, saved), path + ".part")
         os.replace(path + ".part", path)
-        print(done, flush=True)
 """
 
 
 @on_real_devices
 def test_a_run_killed_at_random_moments_ends_like_an_unbroken_one(tmp_path):
     path, steps, moments = tmp_path / "run.pt", 90, random.Random(0)
+
+    def steps_saved():
+        return torch.load(path)[0] if path.exists() else 0
+
     for _ in range(2):
-        with python(RUN, path, steps) as process:
-            assert process.stdout.readline(), process.stderr.read()
-            time.sleep(moments.uniform(0, 0.1))
-            process.kill()
-    assert torch.load(path)[0] < steps
-    finish(python(RUN, path, steps))
+        before, process = steps_saved(), Forked(RUN, path, steps)
+        while steps_saved() == before:
+            assert process.returncode is None, process.communicate(0)
+            time.sleep(0.05)
+        time.sleep(moments.uniform(0, 0.1))
+        process.kill()
+    assert 0 < steps_saved() < steps
+    finish(Forked(RUN, path, steps))
     runs = [row(weights(dtype=dtype)) for row in TABLE for dtype in (torch.float32, torch.bfloat16)]
     assert_equal([params for params, _ in torch.load(path)[1]], [descend(r, steps) for r in runs])
 

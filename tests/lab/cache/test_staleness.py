@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from problem import finish, python
+from processes import finish, python
 
 import coinstep
 from coinstep.lab.cache import fingerprint as hashing
