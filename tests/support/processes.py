@@ -10,10 +10,9 @@ import textwrap
 from pathlib import Path
 
 SERVER = multiprocessing.get_context("forkserver")
-# These take seconds, which is most of a short process's life. CUDA does not survive a fork.
-SERVER.set_forkserver_preload(
-    [] if os.environ.get("COINSTEP_TEST_DEVICE") == "cuda" else ["torch", "torch._dynamo"]
-)
+# These take seconds, which is most of a short process's life. But CUDA does not survive a fork.
+if os.environ.get("COINSTEP_TEST_DEVICE") != "cuda":
+    SERVER.set_forkserver_preload(["torch", "torch._dynamo"])
 
 
 def python(code, *args, **env):
