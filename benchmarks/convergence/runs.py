@@ -49,8 +49,9 @@ class Results:
         self.store, self.train = RunStore(path), train
 
     def forget(self, names: list[str]) -> None:
-        """Drop the runs of these jobs and contenders."""
+        """Drop the runs of these jobs and contenders. Auto's timings take AdamW's with them."""
         self.store.discard(lambda key: key["job"] in names or key["by"] in names)
+        self.store.discard(lambda key: "Auto" in names and "timed" in key["with"])
 
     def run(self, job: str, by: str, seed: int, **options) -> Run:
         key = {"job": job, "by": by, "with": options, "seed": seed}

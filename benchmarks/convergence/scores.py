@@ -20,7 +20,7 @@ FIRST = [0]
 """The side studies use the first seed alone, except that of a low start."""
 LONG_RUN, SLOW_STEP = 500, 0.005
 """From these steps a low start is tried, and from these seconds a step, a race at equal time."""
-TIMED = {"share": 0.25, "timed": True}
+TIMED, TURNS = {"share": 0.25, "timed": True}, 3
 
 
 def _is_cheap(job: str) -> bool:
@@ -71,21 +71,30 @@ def rival(results: Results, job: str, by: str) -> float | None:
     return results.loss(job, by, FIRST) / results.loss(job, "AdamW", FIRST, **best)
 
 
-def adamw_step(results: Results, job: str) -> float:
-    """The seconds of a step of training with fused AdamW."""
-    run = results.run(job, "AdamW", 0, **results.best(job, "AdamW"), **TIMED)
-    return run.seconds / run.steps[-1]
+def step_times(results: Results, job: str) -> tuple[float, float]:
+    """The seconds of a step of training with fused AdamW, and with Auto.
+
+    A shared machine's speed moves by a factor of two. So they take turns, and each keeps its best.
+    """
+
+    def step_time(by: str, seed: int, **options) -> float:
+        run = results.run(job, by, seed, **options, **TIMED)
+        return run.seconds / run.steps[-1]
+
+    best = results.best(job, "AdamW")
+    turns = [(step_time("AdamW", seed, **best), step_time("Auto", seed)) for seed in range(TURNS)]
+    return tuple(map(min, zip(*turns, strict=True)))
 
 
 def cost(results: Results, job: str) -> float:
     """The time of a step of training with Auto, over that with fused AdamW."""
-    usual, run = adamw_step(results, job), results.run(job, "Auto", 0, **TIMED)
-    return run.seconds / run.steps[-1] / usual
+    usual, ours = step_times(results, job)
+    return ours / usual
 
 
 def at_equal_time(results: Results, job: str) -> float | None:
     """The ratio of a run that is cut so as to take no longer than AdamW's."""
-    if adamw_step(results, job) < SLOW_STEP:
+    if step_times(results, job)[0] < SLOW_STEP:
         return None
     return ratio(results, job, **_share(int(20 / cost(results, job)) / 20))
 
