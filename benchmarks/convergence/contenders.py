@@ -106,6 +106,25 @@ class OpenEnded(coinstep.Auto):
         self.scoring.close()
 
 
+class Accumulating(coinstep.Auto):
+    """Auto, with one step for each two batches."""
+
+    def __init__(self, model, steps, epochs=None):
+        super().__init__(trained(model), math.ceil(steps / 2), epochs=epochs)
+        self.batches_left, self.sums = steps, {}
+
+    def step(self):
+        # The sums are kept apart, since a GAN's second pass adds to its critic's gradients.
+        for weight in self.param_groups[0]["params"]:
+            if weight.grad is not None:
+                self.sums[weight] = self.sums.get(weight, 0) + weight.grad / 2
+        self.batches_left -= 1
+        if self.batches_left % 2 == 0:
+            for weight in self.param_groups[0]["params"]:
+                weight.grad = self.sums.pop(weight, None)
+            super().step()
+
+
 def our_adamw(model, steps, lr, beta1=0.9, beta2=0.999, weight_decay=0.0, compact=False):
     groups = decayed(trained(model), weight_decay)
     return coinstep.AdamW(groups, lr, (beta1, beta2), compact=compact)
@@ -213,6 +232,7 @@ ABLATIONS = {
 RIVALS = ("Prodigy", "Schedule-Free")
 DEFAULT_ADAM = "Adam, the library's default"
 HOSTED, OPEN_ENDED, LOW_START = "Auto, host's schedule", "Auto, no length", "Auto, low start"
+ACCUMULATING = "Auto, accumulating"
 BASELINES = {FOR_LOW_STARTS: LOW_START}
 """The ablations that are measured against something other than Auto as it ships."""
 
@@ -225,6 +245,7 @@ CONTENDERS = {f"without {part}": contender for part, (contender, *_) in ABLATION
     "Auto": Contender(auto, takes_epochs=True),
     HOSTED: Contender(hosted_auto, warm_cosine),
     OPEN_ENDED: Contender(OpenEnded),
+    ACCUMULATING: Contender(Accumulating, takes_epochs=True),
     LOW_START: variant(first_guess=FirstGuess(**_TENTH)),
     "coinstep.AdamW": Contender(our_adamw, warm_cosine),
     "COCOB": Contender(cocob),

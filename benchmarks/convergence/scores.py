@@ -7,6 +7,7 @@ from functools import partial
 
 from contenders import (
     ABLATIONS,
+    ACCUMULATING,
     BASELINES,
     DEFAULT_ADAM,
     HOSTED,
@@ -120,6 +121,7 @@ def compact(results: Results, job: str, by: str) -> float | None:
 SIDE_STUDIES = {
     "a start 10 times too low": low_start,
     "under a host's warm-up and cosine at `lr=3e-4`": partial(over_auto, by=HOSTED),
+    "one step for each two batches": partial(over_auto, by=ACCUMULATING),
     **{
         f"no length, `averaged()` at {name}": partial(over_auto, by=OPEN_ENDED, share=share)
         for name, share in (("a quarter", 0.25), ("a half", 0.5), ("the end", 1))
