@@ -14,6 +14,7 @@ import psutil
 import pytest
 import torch
 from distributed import Client, LocalCluster
+from processes import finish, python
 
 from coinstep.lab import Contender, LabError, Report
 from coinstep.lab.race import workers
@@ -147,6 +148,13 @@ def test_a_stopped_command_leaves_no_workers_and_resumes(stop, job, write, comma
     assert command(*arguments, "--jobs", "1")[0] == 0
     report = Report.load("coinstep-results")
     assert (report.runs_reused, report.runs_trained) == (1, 1)
+
+
+def test_a_race_that_ends_leaks_nothing(job, write):
+    write("job.py", job)
+    arguments = "compare", "job.py:task", "-c", "COCOB", "-c", "KT", "--seeds", "1", "--jobs", "2"
+    _, errors = finish(python("from coinstep.cli import main; main()", *arguments))
+    assert "leaked" not in errors
 
 
 def test_a_task_that_cannot_be_pickled_runs_here_unless_jobs_are_asked_for(race, make_task):

@@ -97,8 +97,12 @@ class Processes:
         return future
 
     def close(self) -> None:
-        for pool in self._pools.values():
-            pool.shutdown(kill_workers=True)
+        # A worker that is killed leaves Numba's semaphore behind, and Python warns of the leak.
+        # So the idle ones end by themselves, side by side, since each takes half a second.
+        idle = {lane for lane, future in self._latest.items() if future.done()}
+        with ThreadPoolExecutor(self.capacity) as closer:
+            for lane, pool in self._pools.items():
+                closer.submit(pool.shutdown, kill_workers=lane not in idle)
 
     def _start(self) -> loky.ProcessPoolExecutor:
         limits = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(self._threads))
