@@ -12,7 +12,7 @@ sys.path.append(str(Path(__file__).parents[2] / "examples"))
 from extending import direction, elementwise_optimizer, step_size_rule
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Row:
     name: str
     cls: type

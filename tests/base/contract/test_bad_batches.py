@@ -29,7 +29,7 @@ ADAM = partial(torch.optim.Adam, lr=1e-2)
 
 @cache
 def once(job, *args):
-    """A peer's result, which is the same for every row."""
+    """A baseline's result, which several tests share."""
     return job(*args)
 
 
@@ -86,21 +86,22 @@ def test_a_resumed_run_does_not_warn_of_old_bad_batches(row):
     assert resumed.skipped_steps == 1
 
 
+def loss_after_a_spike(row, when=0, steps=0, scale=1):
+    optimizer = row((model := network()).parameters())
+    fit(model, optimizer, when)
+    fit(model, optimizer, steps, start=when, scale=scale)
+    fit(model, optimizer, 200 - when - steps, start=when + steps)
+    assert optimizer.skipped_steps == 0
+    return fit(model, optimizer, 60, start=200, scale=scale if steps > 1 else 1, decay=True)
+
+
 @over(FREE_CONTRACT)
 @pytest.mark.parametrize(("when", "steps"), [(0, 1), (1, 1), (3, 1), (60, 1), (3, 197)])
 def test_a_spike_or_a_change_of_scale_does_no_lasting_harm(row, when, steps):
-    def run(scale):
-        optimizer = row((model := network()).parameters())
-        fit(model, optimizer, when)
-        fit(model, optimizer, steps, start=when, scale=scale)
-        fit(model, optimizer, 200 - when - steps, start=when + steps)
-        assert optimizer.skipped_steps == 0
-        return fit(model, optimizer, 60, start=200, scale=scale if steps > 1 else 1, decay=True)
-
     with pytest.warns(UserWarning, match="limited the influence") as caught:
-        loss = run(1e4)
+        loss = loss_after_a_spike(row, when, steps, 1e4)
     assert len(caught) == 1
-    assert loss < max(2 * run(1), 0.002 * loss_of(network(), 10**6))
+    assert loss < max(2 * once(loss_after_a_spike, row), 0.002 * loss_of(network(), 10**6))
 
 
 @over([row for row in FREE_CONTRACT if row.name != "Auto"])

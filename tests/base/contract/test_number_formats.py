@@ -1,4 +1,5 @@
 import platform
+from functools import cache
 from statistics import median
 
 import pytest
@@ -23,6 +24,7 @@ import coinstep
 HALVES = [torch.bfloat16, torch.float16]
 
 
+@cache
 def ones_after(cls, grad, dtype, steps=1000, **options):
     weight = nn.Parameter(torch.ones(2000, dtype=dtype, device=DEVICE))
     optimizer = cls([weight], **options)
@@ -62,9 +64,9 @@ def test_sixteen_bits_train_about_as_well_as_thirty_two(row, make, dtype, compac
         }
         return median(fit(models[s], optimizers[s], 100, start=s, decay=True) for s in models)
 
-    if id(row) not in IN_FLOAT32:
-        IN_FLOAT32[id(row)] = typical_loss(torch.float32, False)
-    assert typical_loss(dtype, compact) < 1.25 * IN_FLOAT32[id(row)] + 0.0005
+    if row not in IN_FLOAT32:
+        IN_FLOAT32[row] = typical_loss(torch.float32, False)
+    assert typical_loss(dtype, compact) < 1.25 * IN_FLOAT32[row] + 0.0005
 
 
 @over(CONTRACT)
