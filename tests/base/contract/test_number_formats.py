@@ -6,6 +6,7 @@ import pytest
 import torch
 from problem import (
     DEVICE,
+    FUSED,
     assert_equal,
     descend,
     distance,
@@ -34,8 +35,13 @@ def ones_after(cls, grad, dtype, steps=1000, **options):
     return weight.float().mean().item()
 
 
-IN_FLOAT32 = {}
-"""Each row's loss, which is measured once."""
+@cache
+def typical_loss(row, executor, dtype=torch.float32, compact=False):
+    def loss_from(start):
+        optimizer = row((model := network(dtype)).parameters(), executor=executor, compact=compact)
+        return fit(model, optimizer, 100, start=start, decay=True)
+
+    return median(map(loss_from, (0, 1000, 2000)))
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -56,17 +62,8 @@ def test_decay_alone_is_not_lost(dtype, executor):
 @pytest.mark.parametrize(
     ("dtype", "compact"), [*((d, False) for d in HALVES), (torch.float32, True)]
 )
-def test_sixteen_bits_train_about_as_well_as_thirty_two(row, make, dtype, compact):
-    def typical_loss(dtype, compact):
-        models = {start: network(dtype) for start in (0, 1000, 2000)}
-        optimizers = {
-            start: make(model.parameters(), compact=compact) for start, model in models.items()
-        }
-        return median(fit(models[s], optimizers[s], 100, start=s, decay=True) for s in models)
-
-    if row not in IN_FLOAT32:
-        IN_FLOAT32[row] = typical_loss(torch.float32, False)
-    assert typical_loss(dtype, compact) < 1.25 * IN_FLOAT32[row] + 0.0005
+def test_sixteen_bits_train_about_as_well_as_thirty_two(row, executor, dtype, compact):
+    assert typical_loss(row, executor, dtype, compact) < 1.25 * typical_loss(row, FUSED) + 0.0005
 
 
 @over(CONTRACT)
